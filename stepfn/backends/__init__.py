@@ -1,0 +1,41 @@
+"""Where a step runs. A backend supplies placement, a barrier and a graph compiler; the arithmetic is shared."""
+
+from __future__ import annotations
+
+from typing import Union
+
+import torch
+from torch import nn
+
+from ..errors import StepError, bad_argument
+from .base import Backend
+from .native import DEVICE_TYPES, native_backend
+
+__all__ = ["Backend", "BackendSpec"]
+
+BackendSpec = Union[str, torch.device, Backend]
+
+
+def resolve(spec: BackendSpec, model: nn.Module) -> Backend:
+    if isinstance(spec, Backend):
+        return spec
+    fix = 'use "auto", "cpu", "cuda", "cuda:1", "mps" or a torch.device'
+    if not isinstance(spec, (str, torch.device)):
+        raise bad_argument("backend", spec, fix)
+    try:
+        device = _device_of(model) if spec == "auto" else torch.device(spec)
+    except RuntimeError:
+        raise bad_argument("backend", spec, fix) from None
+    if device.type not in DEVICE_TYPES:
+        raise StepError(f"backend={spec!r} means the device {device}, which stepfn does not support: {fix}.")
+    return native_backend(device)
+
+
+def _device_of(model: nn.Module) -> torch.device:
+    devices = {param.device for param in model.parameters()} or {buffer.device for buffer in model.buffers()}
+    if len(devices) > 1:
+        raise StepError(
+            f'backend="auto" found parameters on {sorted(map(str, devices))}, and a step runs on one device. '
+            'Name it, as in backend="cuda:0".'
+        )
+    return devices.pop() if devices else torch.device("cpu")

@@ -1,0 +1,40 @@
+"""A call's arguments, and moving them to the device."""
+
+from __future__ import annotations
+
+import copy
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .trees import map_leaves
+
+
+class Batch(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def place(args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> Batch:
+    if not kwargs and all(type(arg) is Tensor and arg.device == device for arg in args):
+        return Batch(args, kwargs)
+    placed: Batch = map_leaves(partial(_move, device=device), Batch(args, kwargs))
+    return placed
+
+
+def is_movable(leaf: Any) -> bool:
+    """Whether `leaf` is data with a `to` method. Modules are the user's to place."""
+    return not isinstance(leaf, (nn.Module, type)) and callable(getattr(leaf, "to", None))
+
+
+def _move(leaf: Any, device: torch.device) -> Any:
+    if isinstance(leaf, Tensor):
+        # Blocking, since a loader may refill its pinned buffer as soon as the call returns.
+        return leaf.to(device)
+    if not is_movable(leaf):
+        return leaf
+    twin = copy.copy(leaf)  # some `to` methods work in place
+    moved = twin.to(device)
+    return twin if moved is None else moved

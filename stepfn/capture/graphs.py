@@ -1,0 +1,91 @@
+"""When to capture the loss again, and when to leave a call to the eager path."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import buffers
+from ..batches import Batch
+from ..compilation import cannot_compile
+from ..losses import Forward
+from ..report import Report, notice_if_slow
+from ..trees import leaves_of
+from .frontend import CaptureError, Execute, Frontend, Traced
+
+# A loss that never settles gets a few captures. One that changes now and then, by unfreezing say, earns more.
+FREE_CAPTURES = 8
+CALLS_TO_EARN_A_CAPTURE = 200
+MOST_CAPTURES = 64
+# Other shapes than the usual run eagerly while they are as rare as an epoch's short last batch.
+RARE_SHARE = 1 / 16
+RARE_CALLS = 2
+
+
+class LossGraphs:
+    def __init__(self, forward: Forward, report: Report, required: bool) -> None:
+        self.gave_up = False
+        self._forward = forward
+        self._frontend = Frontend(forward)
+        self._report = report
+        self._required = required
+        self._usual_shapes: list[Any] | None = None
+        self._captures = self._hits = self._odd_calls = 0
+        self._unconfirmed: str | None = None
+
+    def run(self, batch: Batch, execute: Execute) -> Traced | None:
+        """Run the loss through a captured graph. `None` leaves it to the caller, and then nothing has run."""
+        self._unconfirmed = None
+        if torch.is_anomaly_enabled() or torch._C._len_torch_dispatch_stack():
+            return None  # someone is watching the operations, to debug or to count them
+        if self._captures:
+            traced = self._frontend.run_cached(batch, execute)
+            if traced is not None:
+                self._hits += 1
+                return traced
+        return None if self.gave_up else self._on_miss(batch, execute)
+
+    def confirm_failure(self) -> None:
+        """The eager path has run a loss that could not be captured, so the batch was not at fault."""
+        if self._unconfirmed is not None:
+            self.gave_up = True
+            self._report.decline("the loss", self._unconfirmed)
+            self._unconfirmed = None
+
+    def _on_miss(self, batch: Batch, execute: Execute) -> Traced | None:
+        shapes = [tuple(leaf.shape) for leaf in leaves_of(batch) if isinstance(leaf, Tensor) and not leaf.is_nested]
+        usual = self._usual_shapes in (None, shapes)
+        if not usual and self._is_rare():
+            return None
+        if self._captures >= min(FREE_CAPTURES + self._hits // CALLS_TO_EARN_A_CAPTURE, MOST_CAPTURES):
+            self._unconfirmed = f"it has changed {self._captures} times; `explain()` lists how"
+            return None
+        cause = None if usual else f"the shapes changed from {self._usual_shapes} to {shapes}"
+        try:
+            with notice_if_slow("compiling"):
+                traced = self._frontend.capture_and_run(batch, execute, usual, cause)
+        except CaptureError as error:
+            self._unconfirmed = str(error)
+            failure = error.__cause__
+        else:
+            self._captures += 1
+            self._usual_shapes = shapes if usual else self._usual_shapes
+            return traced
+        if self._required:
+            self._raise_the_users_error(batch)
+            raise cannot_compile(self._unconfirmed) from failure
+        return None
+
+    def _is_rare(self) -> bool:
+        self._odd_calls += 1
+        return not self._required and self._odd_calls <= max(RARE_CALLS, self._hits * RARE_SHARE)
+
+    def _raise_the_users_error(self, batch: Batch) -> None:
+        """Run the loss once, and undo it. If it fails by itself, that is the error to show."""
+        saved = buffers.snapshot(self._forward.model)
+        try:
+            self._forward(*batch)
+        finally:
+            buffers.restore(saved)

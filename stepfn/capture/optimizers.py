@@ -1,0 +1,169 @@
+"""Tracing torch.optim's own `step`, on a stand-in that has tensors where a schedule may change a number."""
+
+from __future__ import annotations
+
+import collections
+import inspect
+from typing import Any, Callable, Iterator, Sequence
+from unittest import mock
+
+import optree
+import torch
+from torch import Tensor, optim
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.overrides import TorchFunctionMode
+
+from ..gradients import Gradients
+from .tracing import NotYet
+
+# Exact classes: a subclass may count or decide things in Python.
+TRACEABLE = {
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.NAdam, optim.RAdam, optim.Adamax),
+    *(optim.Adadelta, optim.Adagrad, optim.RMSprop, optim.Muon),
+}
+# Optimizers branch on whether these are 0, so 0 stays a constant.
+SCHEDULED_UNLESS_ZERO = ("momentum", "weight_decay")
+# These choose a kernel, not a result.
+KERNEL_CHOICES = ("foreach", "fused", "capturable")
+SCHEDULED = "scheduled"
+
+# For each optimizer its class, and for each of its groups the number of parameters and the settings.
+Layout = tuple[tuple[type, tuple[tuple[int, tuple[tuple[str, Any], ...]], ...]], ...]
+
+
+def obstacle(optimizer: Optimizer) -> str | None:
+    """Why tracing `optimizer` would not do what its `step` does."""
+    kind = type(optimizer)
+    if kind not in TRACEABLE:
+        return f"{kind.__module__}.{kind.__name__} is not an optimizer that stepfn can trace"
+    own_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    if own_hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+        return f"{kind.__name__} has step hooks"
+    step = vars(optimizer).get("step")
+    if step is not None and step.__code__.co_filename != optim.lr_scheduler.__file__:
+        return f"{kind.__name__}.step has been replaced"
+    return "the optimizer is differentiable" if optimizer.defaults.get("differentiable") else None
+
+
+class Describer:
+    """Reads the optimizers afresh on each call, so that any edit to them takes effect."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._dtype = torch.float32 if device.type == "mps" else torch.float64
+        self._numbers: list[Any] | None = None
+        self._tensor = torch.empty(0)
+
+    def __call__(self, optimizers: Sequence[Optimizer]) -> tuple[Layout, list[dict[str, Any]], Tensor]:
+        """The layout, each parameter's state, and the scheduled values as one tensor."""
+        numbers: list[Any] = []
+        layout = tuple(
+            (type(optimizer), tuple(_describe(group, optimizer, numbers) for group in optimizer.param_groups))
+            for optimizer in optimizers
+        )
+        states = [
+            optimizer.state.get(param, {})
+            for optimizer in optimizers
+            for group in optimizer.param_groups
+            for param in group["params"]
+        ]
+        if self._device.type != "cpu":
+            _move_counters(states, self._device)
+        return layout, states, self._as_tensor(numbers)
+
+    def _as_tensor(self, numbers: list[Any]) -> Tensor:
+        if any(isinstance(number, Tensor) for number in numbers):
+            tensors = [torch.as_tensor(number, dtype=self._dtype).reshape(()) for number in numbers]
+            return torch.stack([tensor.detach().to(self._device, non_blocking=True) for tensor in tensors])
+        if numbers != self._numbers:
+            self._numbers = numbers
+            self._tensor = torch.tensor(numbers, dtype=self._dtype, device="cpu").to(self._device, non_blocking=True)
+        return self._tensor
+
+
+def _describe(group: dict[str, Any], optimizer: Optimizer, numbers: list[Any]) -> Any:
+    settings = []
+    for name in optimizer.defaults:
+        value = group.get(name)
+        if name == "betas" and value is not None:
+            numbers += value
+            value = (SCHEDULED,) * len(value)
+        elif name == "lr" or (name in SCHEDULED_UNLESS_ZERO and (isinstance(value, Tensor) or value)):
+            numbers.append(value)
+            value = SCHEDULED
+        elif isinstance(value, list):
+            value = tuple(value)
+        settings.append((name, value))
+    return len(group["params"]), tuple(settings)
+
+
+def _move_counters(states: list[dict[str, Any]], device: torch.device) -> None:
+    """torch keeps step counts on the host, where the graph could not skip them without waiting for the device."""
+    for state in states:
+        for name, value in state.items():
+            if isinstance(value, Tensor) and value.device != device:
+                state[name] = value.to(device)
+
+
+def traced_step(
+    layout: Layout,
+    params: list[Tensor],
+    states: list[dict[str, Any]],
+    scheduled: Tensor,
+    grads: Gradients,
+    skipped: Tensor | None,
+) -> None:
+    changing: list[Tensor] = optree.tree_leaves([item for item in zip(params, states) if item[0] in grads])  # type: ignore[arg-type]
+    values = scheduled.unbind()
+    remaining_params, remaining_values = iter(zip(params, states)), iter(values)
+    sizes = [len(state) for state in states]
+    with torch.no_grad():
+        before = [] if skipped is None else [tensor.clone() for tensor in changing]
+        for param, grad in grads.items():
+            param.grad = grad
+        with _Scheduled(values), mock.patch.object(torch.compiler, "_is_compiling_flag", True):
+            for kind, groups in layout:
+                inspect.unwrap(kind.step)(_stand_in(kind, groups, remaining_params, remaining_values))  # type: ignore[attr-defined]
+        if sizes != [len(state) for state in states]:
+            raise NotYet("the optimizer creates its state on a parameter's first update")
+        if skipped is not None:
+            for tensor, old in zip(changing, before):
+                tensor.copy_(torch.where(skipped, old, tensor))
+
+
+def _stand_in(kind: Any, groups: Any, params: Iterator[Any], values: Iterator[Tensor]) -> Optimizer:
+    stand_in: Optimizer = kind.__new__(kind)
+    stand_in.param_groups, stand_in.state = [], collections.defaultdict(dict)
+    for size, settings in groups:
+        group = {name: _fill(value, values) for name, value in settings}
+        # The capturable form of Adam gives NaN at a learning rate of 0. Only RAdam needs one, to avoid a branch.
+        group.update(dict.fromkeys(KERNEL_CHOICES, False), capturable=kind is optim.RAdam)
+        owned = [next(params) for _ in range(size)]
+        stand_in.param_groups.append({**group, "params": [param for param, _ in owned]})
+        stand_in.state.update(owned)
+    stand_in.defaults = stand_in.param_groups[0]
+    return stand_in
+
+
+def _fill(setting: Any, values: Iterator[Tensor]) -> Any:
+    if isinstance(setting, tuple):
+        return tuple(_fill(item, values) for item in setting)
+    return next(values) if setting is SCHEDULED else setting
+
+
+class _Scheduled(TorchFunctionMode):
+    """Makes the scheduled tensors act like the positive Python floats that they stand for."""
+
+    def __init__(self, values: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._values = set(values)
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and isinstance(args[0], Tensor) and args[0] in self._values:
+            name = func.__name__.strip("_")
+            if name in ("ne", "gt") and isinstance(args[1], (int, float)) and args[1] == 0:
+                return True
+            if name == "to":  # Adam would round a beta to the parameter's dtype
+                return args[0]
+        return func(*args, **(kwargs or {}))

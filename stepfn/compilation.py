@@ -1,0 +1,67 @@
+"""When a step starts to compile. The choice depends on the calls so far, never on a clock."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal, Union
+
+import torch
+
+from .backends import Backend
+from .errors import StepError, check_choice
+from .losses import Forward
+from .report import Report, first_line
+
+if TYPE_CHECKING:
+    from .capture.captured import Captured
+
+CompileMode = Union[bool, Literal["auto"]]
+
+EAGER_CALLS = 2
+OLDEST_TORCH = (2, 9)
+
+
+def check_compile(compile: object) -> None:
+    check_choice("compile", compile, ("auto", True, False))
+
+
+class Compilation:
+    def __init__(self, mode: CompileMode, forward: Forward, backend: Backend) -> None:
+        self.report = Report()
+        self.captured: Captured | None = None
+        self._calls = 0
+        self._required = mode is True
+        self._wanted = mode is not False
+        self._forward = forward
+        self._backend = backend
+
+    def next_call(self) -> Captured | None:
+        """Count a call, and return the compiler if that call may use it."""
+        self._calls += 1
+        if self._wanted and self.captured is None and (self._required or self._calls > EAGER_CALLS):
+            self._start()
+        return self.captured
+
+    def status(self) -> str:
+        if self._wanted and self.captured is None:
+            return f"compiles at call {1 if self._required else EAGER_CALLS + 1}"
+        return self.report.summary()
+
+    def release(self) -> None:
+        self.captured, self._wanted = None, False
+
+    def _start(self) -> None:
+        try:
+            if torch.__version__ < OLDEST_TORCH:  # type: ignore[operator]
+                raise RuntimeError(f"compiling needs torch 2.9 or later, and this is {torch.__version__}")
+            from .capture.captured import Captured
+
+            self.captured = Captured(self._forward, self._backend.graph_compiler(), self.report, self._required)
+        except Exception as error:  # a missing compiler, or a torch whose private names have moved
+            if self._required:
+                raise cannot_compile(first_line(error)) from error
+            self._wanted = False
+            self.report.decline("the step", first_line(error))
+
+
+def cannot_compile(reason: str) -> StepError:
+    return StepError(f'compile=True, but the loss cannot be compiled: {reason}\nUse compile="auto" or compile=False.')

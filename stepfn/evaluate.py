@@ -1,0 +1,113 @@
+"""The eval step, and the mean of its losses."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from . import internals
+from .backends import Backend, BackendSpec, resolve
+from .compilation import CompileMode, check_compile
+from .counts import COUNT_FN_ADVICE, Count, CountFn, count_items
+from .errors import StepError, check_callable
+from .lifecycle import Step
+from .losses import Forward, LossFn, check_model_and_loss, make_forward
+from .outputs import detached, detached_tensor
+from .precision import Precision
+from .window import Mean, at_least_float32, zeroed_if_empty
+
+
+class EvalOutput(NamedTuple):
+    """One batch's loss, the rest of what `loss_fn` returned, and how many items the loss is the mean of.
+
+    `count` is `None` if there is no `count_fn` and the batch's tensors disagree on its size.
+    """
+
+    loss: Tensor
+    aux: Any
+    count: Count | None  # type: ignore[assignment]
+
+
+class EvalStep(Step):
+    """Call it with one batch. Built by `make_eval_step`."""
+
+    def __init__(self, forward: Forward, count_fn: CountFn | None, backend: Backend, compile: CompileMode) -> None:
+        super().__init__(forward, backend, compile)
+        self._forward = forward
+        self._count_fn = count_fn
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> EvalOutput:
+        self._check_usable()
+        batch = self._place(args, kwargs)
+        count = count_items(self._count_fn, batch)
+        captured = self._compilation.next_call()
+        modes = [(module, module.training) for module in internals.submodules(self._forward.model)]
+        try:
+            if any(training for _, training in modes):
+                self._forward.model.eval()
+            with torch.no_grad():
+                result = None if captured is None else captured.evaluate(batch)
+                if result is None:
+                    loss, aux = self._forward(*batch)
+                    result = detached_tensor(loss), detached(aux)
+                    if captured is not None:
+                        captured.ran_eagerly()
+        finally:
+            # Through `train`, which a module may override. Parents come first, since they set their children.
+            for module, training in modes:
+                if module.training != training:
+                    module.train(training)
+        self._backend.barrier()
+        return EvalOutput(*result, count)
+
+
+def make_eval_step(
+    model: nn.Module,
+    backend: BackendSpec = "auto",
+    *,
+    loss_fn: LossFn | None = None,
+    count_fn: CountFn | None = None,
+    precision: Precision = "fp32",
+    compile: CompileMode = "auto",
+) -> EvalStep:
+    """Build a function that runs one batch in eval mode without gradients, then puts every module's mode back.
+
+    The arguments are those of `make_train_step`.
+    """
+    check_model_and_loss(model, loss_fn)
+    check_callable("count_fn", count_fn)
+    check_compile(compile)
+    target = resolve(backend, model)
+    forward = make_forward(model, loss_fn, precision, target.device)
+    if backend != "auto":
+        target.place(model, ())
+    return EvalStep(forward, count_fn, target, compile)
+
+
+def mean_loss(outputs: Iterable[EvalOutput]) -> Tensor:
+    """The count-weighted mean of the losses, as a 0-d tensor on their device. NaN if every count is 0."""
+    total: Tensor | None = None
+    items: Count = 0
+    dtype = torch.float32
+    for output in outputs:
+        count = _count_of(output)
+        dtype = at_least_float32(output.loss).dtype
+        # A float32 sum drifts over many batches; MPS has nothing wider.
+        loss = output.loss.to(dtype if output.loss.device.type == "mps" else torch.float64)
+        weighted = zeroed_if_empty(Mean(loss, {}, count)).loss * count
+        total, items = weighted if total is None else total + weighted, items + count
+    if total is None:
+        raise StepError("mean_loss was given no outputs. Check that the loader is not empty, or already used up.")
+    return (total / items).to(dtype)
+
+
+def _count_of(output: EvalOutput) -> Count:
+    if not isinstance(output, EvalOutput):
+        raise StepError(f"mean_loss takes the outputs of an eval step, not a {type(output).__name__}.")
+    if output.count is None:
+        raise StepError(
+            f"mean_loss needs each batch's size, but this batch's tensors disagree on it. {COUNT_FN_ADVICE}"
+        )
+    return output.count

@@ -1,0 +1,117 @@
+"""Eager backward, and lending gradients to `.grad`.
+
+Between calls a step keeps its gradients to itself and every `.grad` is `None`. So a stray `zero_grad`, a second step
+or a backward that fails halfway cannot reach them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Callable, Dict, Iterable, Iterator
+
+import optree
+import torch
+from torch import Tensor
+
+from .errors import StepError
+
+Gradients = Dict[Tensor, Tensor]
+
+
+def gradients_of(loss: Tensor, params: list[Tensor], scale: Tensor | None) -> Gradients:
+    """The gradients of `loss * scale` for those of `params` that it reaches."""
+    try:
+        backward_into(loss if scale is None else loss * scale, params)
+    finally:
+        grads = take_gradients(params)
+    return grads
+
+
+def backward_into(loss: Tensor, params: list[Tensor], **keywords: Any) -> None:
+    """Backpropagate into the `.grad` of `params`, and of nothing else."""
+    leaves, checkpoints = _walk([loss])
+    owned = set(map(id, params))
+    ours = [leaf for leaf in leaves if id(leaf) in owned]
+    if not ours and not checkpoints:
+        raise no_gradient(loss)
+    if not checkpoints:
+        torch.autograd.backward(loss, inputs=None if len(ours) == len(leaves) else ours, **keywords)
+        return
+    # A reentrant checkpoint forbids `inputs=`, and shows its leaves only when it is recomputed.
+    set_aside: dict[Tensor, Tensor | None] = {}
+
+    def protect(leaves: list[Tensor], checkpoints: list[Any]) -> None:
+        for leaf in leaves:
+            if id(leaf) not in owned and leaf not in set_aside:
+                set_aside[leaf], leaf.grad = leaf.grad, None
+        for checkpoint in checkpoints:
+            checkpoint.run_function = _observed(checkpoint.run_function, protect)
+
+    protect(leaves, checkpoints)
+    try:
+        torch.autograd.backward(loss, **keywords)
+    finally:
+        for leaf, grad in set_aside.items():
+            leaf.grad = grad
+
+
+def no_gradient(loss: Tensor) -> StepError:
+    if not torch.is_grad_enabled():
+        fix = "The step was called under no_grad or inference_mode; use make_eval_step to evaluate."
+    elif not loss.requires_grad:
+        fix = "Look for `.detach()`, `.item()`, `argmax` or `no_grad` in loss_fn, or unfreeze a parameter."
+    else:
+        fix = "If the model's parameters were replaced, build a new optimizer and a new step."
+    return StepError(f"The loss has no gradient for any parameter of the optimizer. {fix}")
+
+
+def take_gradients(params: Iterable[Tensor]) -> Gradients:
+    taken = {}
+    for param in params:
+        grad = param.grad
+        if grad is not None:
+            taken[param], param.grad = grad, None
+    return taken
+
+
+@contextlib.contextmanager
+def lent(grads: Gradients, params: list[Tensor]) -> Iterator[None]:
+    """Show `grads` in `.grad` for a while. What is there afterwards replaces them, so edits count."""
+    for param, grad in grads.items():
+        param.grad = grad
+    try:
+        yield
+    finally:
+        grads.clear()
+        grads.update(take_gradients(params))
+
+
+def _walk(roots: list[Tensor]) -> tuple[list[Tensor], list[Any]]:
+    """The leaves and the reentrant checkpoints in the autograd graph behind `roots`."""
+    leaves = [root for root in roots if root.requires_grad and root.is_leaf]
+    checkpoints = []
+    nodes: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
+    seen = {None, *nodes}
+    for node in nodes:
+        edges = node.next_functions
+        if not edges and hasattr(node, "variable"):
+            leaves.append(node.variable)
+        elif hasattr(node, "run_function"):
+            checkpoints.append(node)
+        for child, _ in edges:
+            if child not in seen:
+                seen.add(child)
+                nodes.append(child)
+    return leaves, checkpoints
+
+
+def _observed(recompute: Callable[..., Any], protect: Callable[[list[Tensor], list[Any]], None]) -> Callable[..., Any]:
+    def run(*inputs: Any) -> Any:
+        outputs = recompute(*inputs)
+        results: list[Any] = optree.tree_leaves(outputs)
+        leaves, checkpoints = _walk([result for result in results if isinstance(result, Tensor)])
+        # The checkpoint reads the gradients of its own inputs from their `.grad`.
+        protect([leaf for leaf in leaves if not any(leaf is given for given in inputs)], checkpoints)
+        return outputs
+
+    return run

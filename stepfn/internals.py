@@ -1,0 +1,75 @@
+"""Every private name of torch that the eager path uses. The compiler's are under `capture/`."""
+
+from __future__ import annotations
+
+from typing import Any, Dict, Iterator, Optional
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+Slots = Dict[str, Optional[Tensor]]
+
+any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+
+def norms(tensors: list[Tensor]) -> list[Tensor]:
+    return list(torch._foreach_norm(tensors))
+
+
+def lerp_all_(starts: list[Tensor], ends: list[Tensor], weight: float) -> None:
+    if starts:
+        torch._foreach_lerp_(starts, ends, weight)
+
+
+def scale_all_(tensors: list[Tensor], factor: Tensor) -> None:
+    if tensors and "Tensor" in torch.ops.aten._foreach_mul_.overloads():
+        torch._foreach_mul_(tensors, factor)
+    else:  # torch 2.0
+        for tensor in tensors:
+            tensor.mul_(factor)
+
+
+def submodules(model: nn.Module) -> list[nn.Module]:
+    """Parents before children, like `model.modules()`, but several times faster: it runs on every call."""
+    found, seen = [model], {id(model)}
+    for module in found:
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
+def buffer_slots(model: nn.Module) -> list[Slots]:
+    """The dicts in which the model's modules hold their buffers."""
+    return [module._buffers for module in submodules(model) if module._buffers]
+
+
+def tensor_slots(model: nn.Module) -> Iterator[Any]:
+    """The dicts in which the model's modules hold their parameters and buffers."""
+    for module in submodules(model):
+        yield module._parameters
+        yield module._buffers
+
+
+def is_fresh_result(tensor: Tensor) -> bool:
+    """Whether autograd vouches that `tensor` was computed, and is no view of a weight or an input."""
+    return (tensor if tensor._base is None else tensor._base).grad_fn is not None
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def mark_as_stepped(optimizer: Optimizer) -> None:
+    """Keep a scheduler from warning that it ran first, when the update was skipped or ran in a graph."""
+    state = vars(optimizer)
+    state["_opt_called"] = True
+    if state.get("_step_count") == 0:  # torch 2.0
+        state["_step_count"] = 1
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """The values as they are stored, duplicates and all, to be edited in place."""
+    return tensor._values()

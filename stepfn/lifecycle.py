@@ -1,0 +1,57 @@
+"""What train and eval steps share: placing arguments, describing themselves, closing."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+from .backends import Backend
+from .batches import Batch, place
+from .compilation import Compilation, CompileMode
+from .errors import StepError
+from .losses import Forward
+from .precision import refuse_outer_autocast
+
+Self = TypeVar("Self", bound="Step")
+
+
+class Step:
+    def __init__(self, forward: Forward, backend: Backend, compile: CompileMode, details: str = "") -> None:
+        self._backend = backend
+        self._compilation = Compilation(compile, forward, backend)
+        self._settings = (
+            f"backend={backend.name}, device={backend.device}, precision={forward.precision}{details}, "
+            f"compile={compile}"
+        )
+        self._first_parameter = next(forward.model.parameters(), None)
+        self._closed = False
+
+    def explain(self) -> str:
+        """Where the step runs, what is compiled, what is not and why, and what caused each compile."""
+        return "\n".join([repr(self), *self._compilation.report.lines()])
+
+    def close(self) -> None:
+        """Free the compiled graphs. The step cannot be called afterwards."""
+        self._closed = True
+        self._compilation.release()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._settings}): {'closed' if self._closed else self._compilation.status()}"
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _check_usable(self) -> None:
+        if self._closed:
+            raise StepError("This step is closed. Build a new one, or call `close()` only after the last call.")
+        refuse_outer_autocast()
+        if self._first_parameter is not None and self._first_parameter.device != self._backend.device:
+            raise StepError(
+                f"The model is now on {self._first_parameter.device}, but this step was built for "
+                f"{self._backend.device}. Move it back, or build a new step."
+            )
+
+    def _place(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
+        return place(args, kwargs, self._backend.device)

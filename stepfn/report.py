@@ -1,0 +1,64 @@
+"""What a step has compiled and what it has not, for `explain` and for the log."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+import time
+from typing import Iterator
+
+logger = logging.getLogger("stepfn")
+
+SECONDS_BEFORE_NOTICE = 3.0
+
+
+class Report:
+    def __init__(self) -> None:
+        self.compiled: list[str] = []
+        self._declined: dict[str, str] = {}
+        self._remarks: list[str] = []
+
+    def remark(self, text: str) -> None:
+        self._remarks.append(text)
+
+    def decline(self, part: str, reason: str) -> None:
+        """Say that `part` runs eagerly, once for each reason."""
+        if reason not in self._declined:
+            self._declined[reason] = part
+            logger.warning("stepfn is not compiling %s: %s", part, reason)
+
+    @contextlib.contextmanager
+    def compiling(self, part: str, cause: str | None) -> Iterator[None]:
+        start = time.perf_counter()
+        with notice_if_slow(f"compiling {part}"):
+            yield
+        recompiled = f"; recompiled because {cause}" if cause else ""
+        self.compiled.append(f"Compiled {part} in {time.perf_counter() - start:.1f} s{recompiled}")
+        logger.info("%s", self.compiled[-1])
+
+    def lines(self) -> list[str]:
+        declined = [f"Not compiled: {part}, because {reason}" for reason, part in self._declined.items()]
+        return [*self.compiled, *declined, *self._remarks]
+
+    def summary(self) -> str:
+        if not self.compiled:
+            return "eager"
+        return "partly compiled" if self._declined else "compiled"
+
+
+@contextlib.contextmanager
+def notice_if_slow(activity: str) -> Iterator[None]:
+    # A warning, since Python shows nothing lower until logging is configured.
+    message = f"stepfn is {activity}. This is not a hang; later calls reuse the result."
+    timer = threading.Timer(SECONDS_BEFORE_NOTICE, logger.warning, [message])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def first_line(error: BaseException) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return lines[0][:300] if lines else type(error).__name__

@@ -1,0 +1,97 @@
+"""`make_train_step`: check the arguments, place the model, compose the parts."""
+
+from __future__ import annotations
+
+from typing import Literal, Sequence
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from .backends import BackendSpec, resolve
+from .compilation import CompileMode, check_compile
+from .counts import CountFn
+from .errors import StepError, check_callable, check_choice, check_number, check_positive_int
+from .hooks import Hooks, gather_hooks
+from .losses import LossFn, check_model_and_loss, make_forward
+from .optimizers import check_optimizers, check_schedulers, owned_parameters
+from .precision import Precision
+from .recipe import Recipe
+from .step import TrainStep
+from .update import Policy
+
+
+def make_train_step(
+    model: nn.Module,
+    optimizer: Optimizer | Sequence[Optimizer],
+    backend: BackendSpec = "auto",
+    accumulate: int = 1,
+    *,
+    loss_fn: LossFn | None = None,
+    count_fn: CountFn | None = None,
+    precision: Precision = "fp32",
+    clip_norm: float | None = None,
+    scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
+    hooks: Hooks | Sequence[Hooks] = (),
+    skip_nonfinite: bool | Literal["auto"] = "auto",
+    compile: CompileMode = "auto",
+) -> TrainStep:
+    """Build a function that trains on one micro-batch per call.
+
+    Args:
+        model: The module that is trained. The optimizer may own any of its parameters, and no others.
+        optimizer: One, or several over disjoint parameters.
+        backend: `"auto"` trains where the parameters are. A device moves the model and the optimizer there.
+        accumulate: Calls per update. Their gradients are averaged by count, as if the batches were joined.
+        loss_fn: `loss_fn(model, *args, **kwargs)`, or `None` to call the model. It returns a mean loss, a tuple that
+            starts with one, or a mapping or object with a `loss` entry.
+        count_fn: `count_fn(*args, **kwargs)`: how many items the loss is the mean of. By default, the batch size.
+        precision: `"fp32"` for the model's own dtypes, or `"bf16"` or `"fp16"` for autocast.
+        clip_norm: The largest L2 norm of a window's whole gradient.
+        scheduler: One or several, advanced once per window.
+        hooks: One `Hooks` or several, run in order.
+        skip_nonfinite: Leave everything as it was after a window whose gradient is not finite.
+        compile: `"auto"` compiles what it can from the third call on; `True` compiles at once, and raises if the loss
+            cannot be captured; `False` runs eagerly.
+
+    Raises:
+        StepError: An argument is not valid. Nothing has been moved or changed.
+    """
+    check_model_and_loss(model, loss_fn)
+    check_callable("count_fn", count_fn)
+    check_choice("skip_nonfinite", skip_nonfinite, ("auto", True, False))
+    check_compile(compile)
+    optimizers = check_optimizers(optimizer, model)
+    target = resolve(backend, model)
+    recipe = Recipe(
+        forward=make_forward(model, loss_fn, precision, target.device),
+        optimizer=optimizer,
+        optimizers=optimizers,
+        schedulers=check_schedulers(scheduler, optimizers),
+        count_fn=count_fn,
+        hooks=gather_hooks(hooks),
+        policy=Policy(
+            accumulate=check_positive_int("accumulate", accumulate),
+            clip_norm=None if clip_norm is None else check_number("clip_norm", clip_norm, zero_allowed=False),
+            skip_nonfinite=skip_nonfinite is not False,
+        ),
+    )
+    if precision == "fp16":
+        _check_loss_scaling(recipe)
+    if backend != "auto":
+        target.place(model, optimizers)
+    return TrainStep(recipe, target, compile)
+
+
+def _check_loss_scaling(recipe: Recipe) -> None:
+    if not recipe.policy.skip_nonfinite:
+        raise StepError(
+            'skip_nonfinite=False cannot go with precision="fp16", which finds its loss scale by skipping the windows '
+            'that overflow. Use skip_nonfinite="auto", or precision="bf16".'
+        )
+    if any(param.dtype == torch.float16 and param.requires_grad for param in owned_parameters(recipe.optimizers)):
+        raise StepError(
+            'precision="fp16" needs the trained parameters in float32, or unscaled gradients would underflow. '
+            "Call `.float()` on them; autocast runs the forward pass in float16."
+        )

@@ -1,0 +1,84 @@
+"""Tensors inside containers: optree's own, and those that optree takes for leaves."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import operator
+from collections import UserDict
+from types import SimpleNamespace
+from typing import Any, Callable, Mapping
+
+import optree
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+NAMESPACE = "stepfn"
+
+Visit = Callable[[Any], Any]
+
+
+def map_leaves(visit: Visit, tree: Any) -> Any:
+    """`tree` with every leaf replaced by `visit(leaf)`, in containers of the same types.
+
+    `tree` is never edited. It comes back itself if no leaf changes.
+    """
+    leaves, spec = optree.tree_flatten(tree, is_leaf=_is_packed, namespace=NAMESPACE)
+    visited = [visit(leaf) if isinstance(leaf, Tensor) else _map_inside(visit, leaf) for leaf in leaves]
+    return tree if all(map(operator.is_, leaves, visited)) else spec.unflatten(visited)
+
+
+def leaves_of(tree: Any) -> list[Any]:
+    found: list[Any] = []
+
+    def collect(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf
+
+    map_leaves(collect, tree)
+    return found
+
+
+def map_attributes(visit: Visit, holder: Any) -> Any:
+    """Like `map_leaves`, over an object's attributes."""
+    attributes = dict(getattr(holder, "__dict__", {}))
+    if dataclasses.is_dataclass(holder):  # it may have slots
+        names = (field.name for field in dataclasses.fields(holder))
+        attributes.update({name: getattr(holder, name) for name in names if hasattr(holder, name)})
+    visited = map_leaves(visit, attributes)
+    if visited is attributes:
+        return holder
+    twin = copy.copy(holder)
+    for name, value in visited.items():
+        object.__setattr__(twin, name, value)  # also works when frozen
+    return twin
+
+
+def _is_packed(node: Any) -> bool:
+    # A named tuple, but its `batch_sizes` must stay on the CPU, and its rows are not items.
+    return isinstance(node, PackedSequence)
+
+
+def _map_inside(visit: Visit, node: Any) -> Any:
+    if isinstance(node, (dict, UserDict)) or (isinstance(node, Mapping) and not hasattr(node, "to")):
+        return _map_values(visit, node)
+    if isinstance(node, SimpleNamespace) or (dataclasses.is_dataclass(node) and not isinstance(node, type)):
+        return map_attributes(visit, node)
+    if isinstance(node, (list, tuple)) and not _is_packed(node):
+        items = list(node)
+        visited = map_leaves(visit, items)
+        return node if visited is items else type(node)(visited)
+    return visit(node)
+
+
+def _map_values(visit: Visit, mapping: Any) -> Any:
+    items = dict(mapping.items())
+    visited = map_leaves(visit, items)
+    if visited is items:
+        return mapping
+    if not isinstance(mapping, (dict, UserDict)):
+        return type(mapping)(visited)
+    twin = copy.copy(mapping)
+    for key, value in visited.items():  # Hugging Face outputs forbid `update`
+        twin[key] = value
+    return twin

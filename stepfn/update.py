@@ -1,0 +1,86 @@
+"""Closing a window: unscale, norm, finite check, clip, optimizer. This code runs eagerly and is traced."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, NamedTuple, Optional
+
+import optree
+import torch
+from torch import Tensor
+
+from . import internals
+from .counts import Count
+from .gradients import Gradients
+from .skips import Health, next_health
+from .window import Mean, at_least_float32
+
+# Applies the gradients unless the second argument is true. `None` there means that nothing can be skipped.
+Optimize = Callable[[Gradients, Optional[Tensor]], None]
+
+
+class Policy(NamedTuple):
+    accumulate: int
+    clip_norm: float | None
+    skip_nonfinite: bool
+
+
+class Outcome(NamedTuple):
+    window_loss: Tensor
+    grad_norm: Tensor
+    skipped: Tensor
+    health: Health
+
+
+class Closing(NamedTuple):
+    """What a graph needs to end the window with the micro-batch in hand."""
+
+    earlier: Mean | None
+    items: Count
+
+
+class Pass(NamedTuple):
+    """A micro-batch that has run as far as its gradients, or as the update, or, with neither, only forward."""
+
+    loss: Tensor
+    aux: Any
+    grads: Gradients
+    outcome: Outcome | None = None
+    routine: bool = True  # false if it ran in a way that later calls probably will not
+
+
+def global_norm(tensors: Any) -> Tensor:
+    """The L2 norm of all the tensors in a tree, as if they were one vector, in float32 or better."""
+    leaves: list[Tensor] = optree.tree_leaves(tensors)
+    if not leaves:
+        return torch.zeros(())
+    dense = [at_least_float32(leaf.coalesce().values() if leaf.is_sparse else leaf) for leaf in leaves]
+    norm: Tensor = torch.linalg.vector_norm(torch.stack(internals.norms(dense)))
+    return norm
+
+
+def grad_scale(health: Health, policy: Policy) -> Tensor | None:
+    """What the loss is multiplied by before backward: as in a hand-written loop, the loss scale over n."""
+    return None if health.scale is None else health.scale.value / policy.accumulate
+
+
+def unscale_(grads: Gradients, scale: Tensor | None) -> None:
+    if scale is not None:
+        internals.scale_all_(list(grads.values()), scale.reciprocal())
+
+
+def clip_(grads: list[Tensor], norm: Tensor, clip_norm: float) -> None:
+    """The arithmetic of `torch.nn.utils.clip_grad_norm_`."""
+    internals.scale_all_(grads, (clip_norm / (norm + 1e-6)).clamp(max=1.0))
+
+
+def apply_update(window: Mean, health: Health, policy: Policy, optimize: Optimize) -> Outcome:
+    """Update from a window whose gradients are unscaled."""
+    grads = list(window.grads.values())
+    norm = global_norm(grads) if grads else torch.zeros_like(window.loss, dtype=torch.float32)
+    nonfinite = ~(norm < torch.inf) if policy.skip_nonfinite else torch.zeros_like(norm, dtype=torch.bool)
+    may_be_empty = isinstance(window.items, Tensor) or window.items == 0
+    skipped = nonfinite | (window.items <= 0) if may_be_empty else nonfinite
+    if policy.clip_norm is not None:
+        clip_(grads, norm, policy.clip_norm)
+    optimize(window.grads, skipped if policy.skip_nonfinite or may_be_empty else None)
+    return Outcome(window.loss, norm, skipped, next_health(health, window.loss, nonfinite, skipped))
