@@ -10,11 +10,18 @@ from torch.optim import Optimizer
 
 Slots = Dict[str, Optional[Tensor]]
 
+FOREACH_TAKES_TENSORS = "Tensor" in torch.ops.aten._foreach_mul_.overloads()
+
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
-def norms(tensors: list[Tensor]) -> list[Tensor]:
-    return list(torch._foreach_norm(tensors))
+def joint_norm(tensors: list[Tensor]) -> Tensor:
+    if type(tensors[0]).__name__ == "FakeTensor" and tensors[0].device.type == "cpu":
+        # Being traced: the compiler fuses these sums into the kernels that make the tensors.
+        squares = [tensor.abs().square().sum() for tensor in tensors]
+        return sum(squares[1:], squares[0]).sqrt()
+    norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)))
+    return norm
 
 
 def lerp_all_(starts: list[Tensor], ends: list[Tensor], weight: float) -> None:
@@ -23,7 +30,7 @@ def lerp_all_(starts: list[Tensor], ends: list[Tensor], weight: float) -> None:
 
 
 def scale_all_(tensors: list[Tensor], factor: Tensor) -> None:
-    if tensors and "Tensor" in torch.ops.aten._foreach_mul_.overloads():
+    if tensors and FOREACH_TAKES_TENSORS:
         torch._foreach_mul_(tensors, factor)
     else:  # torch 2.0
         for tensor in tensors:

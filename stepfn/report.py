@@ -18,6 +18,7 @@ class Report:
         self.compiled: list[str] = []
         self._declined: dict[str, str] = {}
         self._remarks: list[str] = []
+        self._busy = False
 
     def remark(self, text: str) -> None:
         self._remarks.append(text)
@@ -31,7 +32,7 @@ class Report:
     @contextlib.contextmanager
     def compiling(self, part: str, cause: str | None) -> Iterator[None]:
         start = time.perf_counter()
-        with notice_if_slow(f"compiling {part}"):
+        with self.notice_if_slow():
             yield
         recompiled = f"; recompiled because {cause}" if cause else ""
         self.compiled.append(f"Compiled {part} in {time.perf_counter() - start:.1f} s{recompiled}")
@@ -46,17 +47,19 @@ class Report:
             return "eager"
         return "partly compiled" if self._declined else "compiled"
 
-
-@contextlib.contextmanager
-def notice_if_slow(activity: str) -> Iterator[None]:
-    # A warning, since Python shows nothing lower until logging is configured.
-    message = f"stepfn is {activity}. This is not a hang; later calls reuse the result."
-    timer = threading.Timer(SECONDS_BEFORE_NOTICE, logger.warning, [message])
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
+    @contextlib.contextmanager
+    def notice_if_slow(self) -> Iterator[None]:
+        # A warning, since Python shows nothing lower until logging is configured.
+        message = "stepfn is compiling. This is not a hang; later calls reuse the result."
+        timer = threading.Timer(SECONDS_BEFORE_NOTICE, logger.warning, [message])
+        was_busy, self._busy = self._busy, True
+        if not was_busy:
+            timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            self._busy = was_busy
 
 
 def first_line(error: BaseException) -> str:

@@ -21,6 +21,9 @@ class Health(NamedTuple):
     alarm: Tensor  # the longest streak that fp16's search for a scale does not explain
     scale: LossScale | None
 
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (self.streak, self.alarm, *(self.scale or ()))
+
 
 def initial_health(device: torch.device, scaled: bool) -> Health:
     streak, alarm = (torch.zeros((), dtype=torch.int32, device=device) for _ in range(2))

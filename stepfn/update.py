@@ -54,8 +54,7 @@ def global_norm(tensors: Any) -> Tensor:
     if not leaves:
         return torch.zeros(())
     dense = [at_least_float32(leaf.coalesce().values() if leaf.is_sparse else leaf) for leaf in leaves]
-    norm: Tensor = torch.linalg.vector_norm(torch.stack(internals.norms(dense)))
-    return norm
+    return internals.joint_norm(dense)
 
 
 def grad_scale(health: Health, policy: Policy) -> Tensor | None:

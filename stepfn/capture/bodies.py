@@ -6,7 +6,7 @@ Gradients cross the boundary as lists in the order of the optimizers' parameters
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, NamedTuple, Sequence
+from typing import Any, NamedTuple, Optional, Sequence
 
 import torch
 from torch import Tensor, fx
@@ -20,7 +20,7 @@ from .optimizers import Layout, traced_step
 from .tracing import NotYet
 
 # For each input of the loss graph, its index among the optimizers' parameters, if it is one of them.
-Slots = Sequence["int | None"]
+Slots = Sequence[Optional[int]]
 
 
 class FlatMean(NamedTuple):
@@ -28,21 +28,21 @@ class FlatMean(NamedTuple):
     grads: list[Tensor | None]
     items: Tensor | None  # `None` stands for a count that is above 0 and is not needed as a weight
 
+    def key(self) -> tuple[bool, ...]:
+        return (self.items is None, *[grad is None for grad in self.grads])
 
-class OptimizerState(NamedTuple):
-    states: list[dict[str, Any]]
-    scheduled: Tensor
+    def tensors(self) -> list[Tensor]:
+        return [tensor for tensor in (self.loss, self.items, *self.grads) if tensor is not None]
 
 
-def forward_only(module: fx.GraphModule, inputs: list[Any], state: None) -> list[Any]:
-    return _handed_out(module(*inputs), inputs)
+def forward_only(module: fx.GraphModule, inputs: list[Any]) -> tuple[list[Any], None]:
+    return _handed_out(module(*inputs), inputs), None
 
 
 def forward_backward(
-    module: fx.GraphModule, slots: Slots, policy: Policy, inputs: list[Any], state: tuple[list[Tensor], Health]
+    module: fx.GraphModule, slots: Slots, policy: Policy, inputs: list[Any], params: list[Tensor], health: Health
 ) -> tuple[list[Any], list[Tensor | None]]:
-    params, health = state
-    outputs, _, grads = _differentiate(module, slots, inputs, params, grad_scale(health, policy))
+    outputs, grads = _differentiate(module, slots, inputs, params, grad_scale(health, policy))
     return outputs, [grads.get(param) for param in params]
 
 
@@ -52,33 +52,44 @@ def whole_step(
     policy: Policy,
     layout: Layout,
     inputs: list[Any],
-    state: tuple[list[Tensor], Health, OptimizerState, FlatMean | None, Tensor | None],
+    params: list[Tensor],
+    health: Health,
+    states: list[dict[str, Any]],
+    scheduled: Tensor,
+    earlier: FlatMean | None,
+    items: Tensor | None,
 ) -> tuple[list[Any], Outcome]:
-    params, health, optimizer, earlier, items = state
     scale = grad_scale(health, policy)
-    outputs, loss, grads = _differentiate(module, slots, inputs, params, scale)
-    mean = merge(earlier and _mean(earlier, params), Mean(loss.clone(), grads, _count(items)))
+    outputs, grads = _differentiate(module, slots, inputs, params, scale)
+    mean = merge(None if earlier is None else _mean(earlier, params), Mean(outputs[0], grads, _count(items)))
     unscale_(mean.grads, scale)
-    return outputs, apply_update(mean, health, policy, partial(traced_step, layout, params, *optimizer))
+    return outputs, apply_update(mean, health, policy, partial(traced_step, layout, params, states, scheduled))
 
 
 def update_only(
-    policy: Policy, layout: Layout, inputs: list[Any], state: tuple[list[Tensor], Health, OptimizerState, FlatMean]
+    policy: Policy,
+    layout: Layout,
+    inputs: list[Any],
+    params: list[Tensor],
+    health: Health,
+    states: list[dict[str, Any]],
+    scheduled: Tensor,
+    window: FlatMean,
 ) -> Outcome:
-    params, health, optimizer, flat = state
-    mean = _mean(flat, params)
+    mean = _mean(window, params)
     # Copies cost nothing here, and spare the graph from writing the clipped gradients back.
     mean = mean._replace(grads={param: grad.clone() for param, grad in mean.grads.items()})
-    return apply_update(mean, health, policy, partial(traced_step, layout, params, *optimizer))
+    return apply_update(mean, health, policy, partial(traced_step, layout, params, states, scheduled))
 
 
 def _differentiate(
     module: fx.GraphModule, slots: Slots, inputs: list[Any], params: list[Tensor], scale: Tensor | None
-) -> tuple[list[Any], Tensor, Gradients]:
+) -> tuple[list[Any], Gradients]:
     inputs = [value if slot is None else params[slot] for value, slot in zip(inputs, slots)]
     outputs = module(*inputs)
     loss = outputs[0]
-    trained = [params[slot] for slot in sorted({*slots} - {None}) if params[slot].requires_grad]  # type: ignore[type-var, index]
+    trained = [params[slot] for slot in sorted({slot for slot in slots if slot is not None})]
+    trained = [param for param in trained if param.requires_grad]
     if not (trained and loss.requires_grad):
         raise NotYet("the loss has no gradient")
     handed_out = _handed_out(outputs, inputs)
@@ -91,15 +102,14 @@ def _differentiate(
     }
     if not grads:
         raise NotYet("the loss has no gradient")
-    return handed_out, loss.detach(), grads
+    return handed_out, grads
 
 
 def _handed_out(outputs: Sequence[Any], inputs: list[Any]) -> list[Any]:
     """Copies, so that no output is a view of a weight. The compiler drops the ones that are not needed."""
     given = set(map(id, inputs))
-    return [
-        value.detach().clone() if isinstance(value, Tensor) and id(value) not in given else value for value in outputs
-    ]
+    copies = {id(value): value.detach().clone() for value in outputs if isinstance(value, Tensor)}
+    return [value if id(value) in given else copies.get(id(value), value) for value in outputs]
 
 
 def _mean(flat: FlatMean, params: list[Tensor]) -> Mean:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
@@ -20,13 +20,9 @@ SMALLEST_ONEDNN_PRODUCT = 2**21
 
 class FastKernels(Rewrite):
     def __call__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op is aten.mm.default:
-            return _matmul(*args)
-        if op is aten.addmm.default and not kwargs and args[0].ndim == 1:
-            return _matmul(args[1], args[2], bias=args[0])
-        if torch.Tag.pointwise in op.tags:
-            return _with_scalars_stored(op, args, kwargs)
-        return NotImplemented
+        if op in REWRITES and not kwargs:
+            return REWRITES[op](*args)
+        return _with_scalars_stored(op, args, kwargs) if torch.Tag.pointwise in op.tags else NotImplemented
 
 
 def _with_scalars_stored(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -34,28 +30,96 @@ def _with_scalars_stored(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
     if not any(tensor.ndim for tensor in tensors) or all(tensor.ndim for tensor in tensors):
         return NotImplemented
-    # A strided view needs memory to look at.
-    stored = [arg.clone().as_strided((), ()) if isinstance(arg, Tensor) and not arg.ndim else arg for arg in args]
-    return op(*stored, **kwargs)
+    narrow = {tensor.dtype for tensor in tensors if tensor.ndim} == {torch.float32}
+    return op(*(_stored(arg, narrow) if isinstance(arg, Tensor) and not arg.ndim else arg for arg in args), **kwargs)
 
 
-def _matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
+def _stored(scalar: Tensor, narrow: bool = False) -> Tensor:
+    scalar = scalar.float() if narrow and scalar.dtype == torch.float64 else scalar
+    return scalar.clone().as_strided((), ())  # a strided view needs memory to look at
+
+
+def _scale_each_(tensors: list[Tensor], factor: Tensor) -> None:
+    stored = _stored(factor)
+    for tensor in tensors:
+        tensor.mul_(stored)
+
+
+def _matmul(left: Tensor, right: Tensor) -> Any:
     rows, inner, columns = (_typical(size) for size in (*left.shape, right.shape[1]))
-    if left.dtype != torch.float32 or min(rows, inner, columns) < 2 or not _prefers_onednn():
+    large = min(rows, inner, columns) > 1 and rows * inner * columns >= SMALLEST_ONEDNN_PRODUCT
+    if left.dtype != torch.float32 or not large or not _prefers_onednn():
         return NotImplemented
-    if rows * inner * columns < SMALLEST_ONEDNN_PRODUCT or (bias is not None and _typical(bias.shape[0]) != columns):
-        return NotImplemented
-    weight = right.t() if right.is_contiguous() or right.t().is_contiguous() else right.t().contiguous()
-    return _onednn_linear(left.contiguous(), weight, None if bias is None else bias.contiguous())
+    if _is_transposed(left) and rows > 2 * columns:
+        # oneDNN wants its left operand in rows. Here it is cheaper to transpose the other one, and the result.
+        return _onednn_product(right.t(), left.t()).t().contiguous()
+    return _onednn_product(left, right)
 
 
-def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    result: Tensor = torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+def _matmul_with_bias(bias: Tensor, left: Tensor, right: Tensor) -> Any:
+    if left.dtype != torch.float32:
+        return NotImplemented
+    product = _matmul(left, right)
+    # The addition fuses into whatever comes next, where `addmm` would make a pass of its own.
+    return (left @ right if product is NotImplemented else product) + bias
+
+
+def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
+    dense = right if right.is_contiguous() or _is_transposed(right) else right.contiguous()
+    product: Tensor = _onednn_linear(left.contiguous(), dense.t())
+    return product
+
+
+def _is_transposed(matrix: Tensor) -> bool:
+    return matrix.t().is_contiguous() and not matrix.is_contiguous()
+
+
+def _convolution(image: Tensor, weight: Tensor, *rest: Any) -> Any:
+    if not _suits_channels_last(image):
+        return NotImplemented
+    result = aten.convolution.default(_channels_last(image), _channels_last(weight), *rest)
+    return _laid_out_like(result, aten.convolution.default(image, weight, *rest))
+
+
+def _convolution_backward(grad: Tensor, image: Tensor, weight: Tensor, *rest: Any) -> Any:
+    if not _suits_channels_last(image):
+        return NotImplemented
+    results = aten.convolution_backward.default(*map(_channels_last, (grad, image, weight)), *rest)
+    return tuple(map(_laid_out_like, results, aten.convolution_backward.default(grad, image, weight, *rest)))
+
+
+def _suits_channels_last(image: Tensor) -> bool:
+    return image.ndim == 4 and image.dtype != torch.float64 and _has_onednn()
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    return tensor.contiguous(memory_format=torch.channels_last)
+
+
+def _laid_out_like(result: Tensor | None, original: Tensor | None) -> Tensor | None:
+    """Later views expect the original strides. The compiler drops `original`, and the copy too where it can."""
+    if result is None or original is None or result.ndim != 4:
+        return result
+    if original.is_contiguous():
+        return result.contiguous()
+    return _channels_last(result)
+
+
+def _linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    result: Tensor = torch.ops.mkldnn._linear_pointwise.default(inputs, weight, None, "none", [], "")
     return result
 
 
 # Inductor's own lowering of this operation would copy a transposed weight.
-_onednn_linear = define("onednn_linear", "(Tensor inputs, Tensor weight, Tensor? bias) -> Tensor", _linear)
+_onednn_linear = define("onednn_linear", "(Tensor inputs, Tensor weight) -> Tensor", _linear)
+
+REWRITES: dict[Any, Callable[..., Any]] = {
+    aten.mm.default: _matmul,
+    aten.addmm.default: _matmul_with_bias,
+    aten.convolution.default: _convolution,
+    aten.convolution_backward.default: _convolution_backward,
+    aten._foreach_mul_.Tensor: _scale_each_,
+}
 
 
 def _typical(size: Any) -> int:
@@ -63,10 +127,13 @@ def _typical(size: Any) -> int:
     return size if isinstance(size, int) else int(size.node.hint or 0)
 
 
+def _has_onednn() -> bool:
+    return bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
+
+
 def _prefers_onednn() -> bool:
     """MKL, behind `torch.mm`, does not use AVX-512 on AMD processors, and oneDNN does."""
-    usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    return bool(usable) and torch.backends.cpu.get_cpu_capability() == "AVX512" and _is_amd()
+    return _has_onednn() and torch.backends.cpu.get_cpu_capability() == "AVX512" and _is_amd()
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from typing import Any, Callable, Mapping, NamedTuple, Sequence
 import torch
 import torch._dynamo
 from torch import Tensor, fx, nn
+from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo import config as dynamo_config
 
 from ..batches import Batch
@@ -28,20 +29,20 @@ SETTINGS = {
     "automatic_dynamic_shapes": True,
     "capture_scalar_outputs": True,
     "suppress_errors": False,
+    "record_runtime_overhead": False,  # two profiler calls on every step
     "recompile_limit": 256,  # the step keeps a lower limit of its own
 }
 
 _serial_numbers = itertools.count()
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class LossGraph:
     """One capture of the loss. `module` returns the loss, then whatever Dynamo needs to finish the call."""
 
     module: fx.GraphModule
     examples: list[Any]  # Dynamo's stand-in for each input; it shows which sizes may vary
     cause: str | None  # why an earlier capture would not do
-    programs: Any = None
 
 
 # Runs a graph on its inputs and returns its outputs.
@@ -77,19 +78,19 @@ class Frontend:
         # Dynamo caches by code object, and remembers by name what has varied. So the second starts out dynamic.
         name = f"stepfn_loss_{next(_serial_numbers)}"
         self._entries = [_copy_function(_entry, name) for _ in range(2)]
-        self._lookups = [torch._dynamo.run(entry) for entry in self._entries]
 
     def run_cached(self, batch: Batch, execute: Execute) -> Traced | None:
         """Run a graph whose guards hold. `None` if there is none, and then nothing has run."""
         self._call.execute = execute
+        usual, other = self._entries
+        # What `torch._dynamo.run` does, without its ten microseconds of bookkeeping.
+        previous = set_eval_frame(False)
         try:
-            for lookup in self._lookups:
-                result = lookup(self._forward, *batch)
-                if result is not None:
-                    return Traced(*result)
-            return None
+            result = usual(self._forward, *batch) or other(self._forward, *batch)
         finally:
+            set_eval_frame(previous)
             self._call.execute = None
+        return None if result is None else Traced(*result)
 
     def capture_and_run(self, batch: Batch, execute: Execute, usual: bool, cause: str | None) -> Traced:
         call = self._call
@@ -122,7 +123,8 @@ def _entry(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     if not torch.compiler.is_dynamo_compiling():
         return None  # no cached graph fits
     loss, aux = forward(args, kwargs)
-    return _mark_loss(loss), aux, [(weight, weight.clone()) for weight in _weights_in(aux)]
+    weights = [] if aux is None else _weights_in(aux)
+    return _mark_loss(loss), aux, [(weight, weight.clone()) for weight in weights]
 
 
 def _weights_in(aux: Any) -> list[Tensor]:
@@ -161,7 +163,10 @@ def _with_loss_first(module: fx.GraphModule) -> fx.GraphModule:
     copies: dict[fx.Node, fx.Node] = {}
     outputs: Any = graph.graph_copy(module.graph, copies)
     (marker,) = graph.find_nodes(op="call_function", target=_mark_loss)
-    graph.output((marker, *outputs))
+    (loss,) = marker.all_input_nodes
+    graph.output((loss, *outputs))
+    marker.replace_all_uses_with(loss)
+    graph.erase_node(marker)
     for node in graph.nodes:
         _fix_if_specialised(node)
         node.meta = {}  # it refers to the model

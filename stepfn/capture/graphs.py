@@ -11,7 +11,7 @@ from .. import buffers
 from ..batches import Batch
 from ..compilation import cannot_compile
 from ..losses import Forward
-from ..report import Report, notice_if_slow
+from ..report import Report
 from ..trees import leaves_of
 from .frontend import CaptureError, Execute, Frontend, Traced
 
@@ -64,7 +64,7 @@ class LossGraphs:
             return None
         cause = None if usual else f"the shapes changed from {self._usual_shapes} to {shapes}"
         try:
-            with notice_if_slow("compiling"):
+            with self._report.notice_if_slow():
                 traced = self._frontend.capture_and_run(batch, execute, usual, cause)
         except CaptureError as error:
             self._unconfirmed = str(error)

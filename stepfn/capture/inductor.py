@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+from typing import Any, Sequence
 
 import torch
 from torch import fx
+from torch._functorch import config as functorch_config
+from torch._functorch.compile_utils import fx_graph_cse
 from torch._inductor import config as inductor_config
-from torch._inductor.compile_fx import compile_fx
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.cpp_builder import get_cpp_compiler
 
 from .cpu_kernels import FastKernels
 from .exact_ops import ExactOps
+from .programs import Compiled
 from .tracing import Rewrite
+from .workspace import Workspace
 
 SETTINGS = {
     "size_asserts": False,  # every input is guarded before the call
@@ -35,12 +39,40 @@ class Inductor:
     def rewrites(self) -> Sequence[Rewrite]:
         return (ExactOps(), FastKernels()) if self.device.type == "cpu" else ()
 
-    def compile(self, module: fx.GraphModule, examples: list[Any]) -> Callable[[list[Any]], Sequence[Any]]:
-        with torch.no_grad(), inductor_config.patch(SETTINGS):
-            compiled: Any = compile_fx(module, examples)
+    def compile(self, module: fx.GraphModule, examples: list[Any]) -> Compiled:
+        signature = _signature(module)
+        generated: list[Any] = []
 
-        def run(arguments: list[Any]) -> Sequence[Any]:
-            with torch.no_grad():
-                return compiled(*arguments)  # type: ignore[no-any-return]
+        def generate(functional: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+            same_signature = _signature(functional) == signature
+            functional.graph = fx_graph_cse(functional.graph)  # Inductor does this only when it derives backward itself
+            result = compile_fx_inner(functional, *args, **kwargs)
+            generated.extend([result] if same_signature else [])
+            return result
 
-        return run
+        with torch.no_grad(), inductor_config.patch(SETTINGS), functorch_config.patch(enable_autograd_cache=False):
+            wrapped: Any = compile_fx(module, examples, inner_compile=generate)
+        if not generated:
+            return _without_autograd(lambda values: wrapped(*values))
+        # With the same inputs and outputs, the layers around the generated code have nothing to do but take time.
+        code = generated[0].current_callable
+        branches = any(isinstance(child, fx.GraphModule) for child in module.children())
+        reuses = self.device.type == "cpu" and not branches and Workspace.suits(code)
+        return _without_autograd(Workspace(code) if reuses else code)
+
+
+def _signature(module: fx.GraphModule) -> tuple[int, int]:
+    (output,) = module.graph.find_nodes(op="output")
+    return len(module.graph.find_nodes(op="placeholder")), len(output.args[0])
+
+
+def _without_autograd(compiled: Compiled) -> Compiled:
+    def run(values: list[Any]) -> Sequence[Any]:
+        enabled = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+        try:
+            return compiled(values)
+        finally:
+            torch._C._set_grad_enabled(enabled)
+
+    return run

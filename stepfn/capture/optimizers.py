@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import inspect
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Hashable, Iterator, NamedTuple, Sequence
 from unittest import mock
 
 import optree
@@ -46,40 +46,55 @@ def obstacle(optimizer: Optimizer) -> str | None:
     return "the optimizer is differentiable" if optimizer.defaults.get("differentiable") else None
 
 
+class Described(NamedTuple):
+    layout: Layout
+    states: list[dict[str, Any]]  # one for each parameter
+    scheduled: Tensor  # the values that `layout` marks as scheduled
+    key: Hashable  # tells apart all descriptions whose tensors mean different things
+    tensors: list[Tensor]
+
+
 class Describer:
     """Reads the optimizers afresh on each call, so that any edit to them takes effect."""
 
     def __init__(self, device: torch.device) -> None:
+        self.dtype = torch.float32 if device.type == "mps" else torch.float64
         self._device = device
-        self._dtype = torch.float32 if device.type == "mps" else torch.float64
-        self._numbers: list[Any] | None = None
-        self._tensor = torch.empty(0)
+        self._on_host = device.type == "cpu"
+        self._settings: list[Any] | None = None
+        self._layout: Layout = ()
+        self._scheduled = torch.empty(0)
 
-    def __call__(self, optimizers: Sequence[Optimizer]) -> tuple[Layout, list[dict[str, Any]], Tensor]:
-        """The layout, each parameter's state, and the scheduled values as one tensor."""
+    def __call__(self, optimizers: Sequence[Optimizer]) -> Described:
+        settings, states = [], []
+        for optimizer in optimizers:
+            state_of = optimizer.state.get
+            for group in optimizer.param_groups:
+                settings.append((len(group["params"]), *map(group.get, optimizer.defaults)))
+                states += [state_of(param) or {} for param in group["params"]]
+        if self._settings is None or settings != self._settings:
+            self._settings = settings if self._read(optimizers) else None
+        if not self._on_host:
+            _move_counters(states, self._device)
+        tensors = [self._scheduled]
+        for state in states:
+            tensors += state.values()
+        return Described(self._layout, states, self._scheduled, (self._layout, *map(tuple, states)), tensors)
+
+    def _read(self, optimizers: Sequence[Optimizer]) -> bool:
+        """Returns whether the values read are immutable, so that a comparison will show any change."""
         numbers: list[Any] = []
-        layout = tuple(
+        self._layout = tuple(
             (type(optimizer), tuple(_describe(group, optimizer, numbers) for group in optimizer.param_groups))
             for optimizer in optimizers
         )
-        states = [
-            optimizer.state.get(param, {})
-            for optimizer in optimizers
-            for group in optimizer.param_groups
-            for param in group["params"]
-        ]
-        if self._device.type != "cpu":
-            _move_counters(states, self._device)
-        return layout, states, self._as_tensor(numbers)
-
-    def _as_tensor(self, numbers: list[Any]) -> Tensor:
         if any(isinstance(number, Tensor) for number in numbers):
-            tensors = [torch.as_tensor(number, dtype=self._dtype).reshape(()) for number in numbers]
-            return torch.stack([tensor.detach().to(self._device, non_blocking=True) for tensor in tensors])
-        if numbers != self._numbers:
-            self._numbers = numbers
-            self._tensor = torch.tensor(numbers, dtype=self._dtype, device="cpu").to(self._device, non_blocking=True)
-        return self._tensor
+            tensors = [torch.as_tensor(number, dtype=self.dtype).detach().reshape(()) for number in numbers]
+            self._scheduled = torch.stack([tensor.to(self._device, non_blocking=True) for tensor in tensors])
+            return False
+        self._scheduled = torch.tensor(numbers, dtype=self.dtype, device="cpu").to(self._device, non_blocking=True)
+        groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+        return not any(isinstance(group.get("betas"), list) for group in groups)
 
 
 def _describe(group: dict[str, Any], optimizer: Optimizer, numbers: list[Any]) -> Any:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from typing import Any, Callable, Hashable, NamedTuple, Protocol, Sequence
 
-import optree
 import torch
 from torch import Tensor, fx
 from torch._C._dynamo.guards import TensorGuards
 
 from ..report import Report, first_line
-from .tracing import Body, NotYet, Rewrite, Trace, trace
+from .tracing import Call, NotYet, Rewrite, Trace, trace
 
 MOST_PROGRAMS = 8
+
+Compiled = Callable[[list[Any]], Sequence[Any]]
 
 
 class GraphCompiler(Protocol):
@@ -21,18 +22,8 @@ class GraphCompiler(Protocol):
     def rewrites(self) -> Sequence[Rewrite]:
         """Changes to single operations, for one trace."""
 
-    def compile(self, module: fx.GraphModule, examples: list[Any]) -> Callable[[list[Any]], Sequence[Any]]:
-        """A function that does what `module` does, to its inputs too."""
-
-
-class Request(NamedTuple):
-    """A call of `body(inputs, state)`."""
-
-    part: str  # what it does, in the user's words
-    key: Hashable  # all that `body` depends on, besides its arguments
-    body: Callable[[], Body]  # called only to compile
-    inputs: Sequence[Any]  # of the loss graph, which Dynamo has guarded
-    state: Any  # a tree of tensors, guarded here
+    def compile(self, module: fx.GraphModule, examples: list[Any]) -> Compiled:
+        """A function of a list of arguments that does what `module` does, to its inputs too."""
 
 
 class Program(NamedTuple):
@@ -44,58 +35,96 @@ class Program(NamedTuple):
 class Programs:
     """The programs of one loss graph, or of the update."""
 
-    def __init__(self, compiler: GraphCompiler, report: Report, examples: Sequence[Any], cause: str | None) -> None:
+    def __init__(
+        self,
+        compiler: GraphCompiler,
+        report: Report,
+        decline: Callable[[str, str], None],
+        examples: Sequence[Any] = (),
+        cause: str | None = None,
+    ) -> None:
         self._compiler = compiler
         self._report = report
+        self._decline = decline
         self._examples = examples
         self._cause = cause
         self._programs: dict[Hashable, list[Program]] = {}
-        self._parts_compiled: list[str] = []
+        self._parts_compiled: set[str] = set()
         self._attempts = 0
-        self.failure: Exception | None = None
 
-    def run(self, request: Request) -> Any:
-        """The result of the request, or `None` if it cannot be compiled. Then nothing has run."""
-        state, structure = optree.tree_flatten(request.state)
-        candidates = self._programs.get((request.key, structure), ())
+    def run(self, part: str, key: Hashable, inputs: Sequence[Any], state: list[Tensor], call: Callable[[], Call]) -> Any:
+        """The result of `call()`, compiled. `None` if it cannot be, and then nothing has run.
+
+        Args:
+            part: What it does, in the user's words.
+            key: All that the call depends on, besides `inputs` and `state`.
+            inputs: The loss graph's inputs, which Dynamo has guarded.
+            state: All other tensors in the call, which are guarded here. Flattening a tree each time would be slower.
+            call: Asked for only to compile.
+        """
+        candidates = self._programs.get(key, ())
         for program in candidates:
-            if program.state_fits(*state) and (program.sizes_fit is None or program.sizes_fit(request.inputs)):
+            if program.state_fits(*state) and (program.sizes_fit is None or program.sizes_fit(inputs)):
                 break
         else:
             if self._attempts >= MOST_PROGRAMS:
-                reason = "its optimizer settings, its sizes or the parameters that get a gradient keep changing"
-                self._report.decline(f"further variants of {request.part}", reason)
+                reason = "the optimizer's settings, the sizes or the parameters that get a gradient keep changing"
+                self._report.decline(f"more variants of {part}", reason)
                 return None
-            program = self._build(request, state, structure)
-            self._programs[request.key, structure] = [*candidates, program]
-        return None if program.run is None else program.run([*request.inputs, *state])
+            program = self._build(part, inputs, state, call())
+            self._programs[key] = [*candidates, program]
+        return None if program.run is None else program.run([*inputs, *state])
 
-    def _build(self, request: Request, state: list[Any], structure: optree.PyTreeSpec) -> Program:
+    def _build(self, part: str, inputs: Sequence[Any], state: list[Tensor], call: Call) -> Program:
         self._attempts += 1
-        state_fits: Callable[..., bool] = lambda *state: True  # noqa: E731
-        again = request.part in self._parts_compiled
+        state_fits: Callable[..., bool] = _always
+        again = part in self._parts_compiled
         cause = "the optimizer, the sizes or the set of gradients changed" if again else self._cause
         try:
             state_fits = TensorGuards(*state, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-            with self._report.compiling(request.part, cause):
-                traced = trace(request.body(), request.inputs, self._examples, state, structure, self._compiler.rewrites())
+            with self._report.compiling(part, cause):
+                traced = trace(call, inputs, self._examples, state, self._compiler.rewrites())
                 compiled = self._compiler.compile(traced.module, traced.arguments)
+                program = Program(state_fits, traced.size_guard(), _bind(traced, compiled))
         except NotYet:
             return Program(state_fits, None, None)
         except Exception as error:
-            self.failure = error.with_traceback(None)
+            self._decline(part, first_line(error))
             return Program(state_fits, None, None)
-        self._parts_compiled.append(request.part)
-        return Program(state_fits, traced.size_guard(), _bind(traced, compiled))
+        self._parts_compiled.add(part)
+        return program
 
 
-def _bind(traced: Trace, compiled: Callable[[list[Any]], Sequence[Any]]) -> Callable[[list[Any]], Any]:
-    used, assemble, written = traced.used, traced.assemble, traced.written
+def _always(*state: Tensor) -> bool:
+    return True
+
+
+def _bind(traced: Trace, compiled: Compiled) -> Callable[[list[Any]], Any]:
+    used, written, assemble = traced.used, traced.written, traced.assemble
+    shared: list[int] | None = None
 
     def run(values: list[Any]) -> Any:
-        outputs = compiled([values[index] for index in used])
+        nonlocal shared
+        outputs = list(compiled([values[index] for index in used]))
         if written:  # so that autograd notices, as it does after an eager update
             torch._C._increment_version([values[index] for index in written])
+        if shared is None:
+            shared = _sharing_memory(outputs, values)
+        for index in shared:
+            outputs[index] = outputs[index].detach().clone()
         return assemble(outputs, values)
 
     return run
+
+
+def _sharing_memory(outputs: list[Any], values: list[Any]) -> list[int]:
+    """Outputs that the compiler has merged with an input or with each other, such as two equal gradients."""
+    seen = {value.untyped_storage()._cdata for value in values if isinstance(value, Tensor)}
+    shared = []
+    for index, output in enumerate(outputs):
+        if isinstance(output, Tensor):
+            memory = output.untyped_storage()._cdata
+            if memory in seen:
+                shared.append(index)
+            seen.add(memory)
+    return shared

@@ -17,7 +17,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from .scalars import Scalars, drop_scalar_reads
 from .stand_ins import StandIns
 
-Body = Callable[[list[Any], Any], Any]
+
+class Call(NamedTuple):
+    """`body(inputs, *state)`, where `inputs` are the loss graph's and `state` is a tree of tensors."""
+
+    body: Callable[..., Any]
+    state: tuple[Any, ...]
 
 
 class NotYet(Exception):  # noqa: N818
@@ -41,28 +46,25 @@ class Trace(NamedTuple):
     arguments: list[Any]  # stand-ins for the module's arguments
     used: list[int]  # where those arguments are among the inputs and the state
     written: list[int]  # which of the inputs and the state are changed in place
-    assemble: Callable[[Sequence[Any], list[Any]], Any]  # the body's result, from the module's outputs
+    assemble: Callable[[list[Any], list[Any]], Any]  # the body's result, from the module's outputs
     size_guard: Callable[[], Any]  # to be called after compiling, which may assume more about the sizes
 
 
 def trace(
-    body: Body,
-    inputs: Sequence[Any],
-    examples: Sequence[Any],
-    state: list[Tensor],
-    structure: optree.PyTreeSpec,
-    rewrites: Sequence[Rewrite],
+    call: Call, inputs: Sequence[Any], examples: Sequence[Any], state: list[Tensor], rewrites: Sequence[Rewrite]
 ) -> Trace:
     mode = FakeTensorMode(shape_env=ShapeEnv(specialize_zero_one=True), allow_non_fake_inputs=True)
     stand_ins = StandIns(mode, inputs, examples)
     fakes = [*stand_ins.inputs, *(stand_ins.tensor(tensor, tensor) for tensor in state)]
+    fake_of = dict(zip(map(id, state), fakes[len(inputs) :]))
+    fake_state: Any = optree.tree_map(lambda tensor: fake_of[id(tensor)], call.state)  # type: ignore[arg-type]
     used = [index for index, fake in enumerate(fakes) if fake is not None]
     layouts: list[Any] = []
 
     def flat(*_: Any) -> list[Any]:
         scalars = Scalars(stand_ins.integers)
         with _Rewriting(rewrites), scalars:
-            result = body(fakes[: len(inputs)], structure.unflatten(fakes[len(inputs) :]))
+            result = call.body(fakes[: len(inputs)], *fake_state)
             outputs, assemble = _flatten_result(result, fakes, scalars)
         layouts.append(assemble)
         return [*outputs, *(tensor for rewrite in rewrites for tensor in rewrite.keep_alive())]
@@ -95,29 +97,35 @@ class _Rewriting(TorchDispatchMode):
 def _flatten_result(result: Any, fakes: list[Any], scalars: Scalars) -> tuple[list[Any], Any]:
     """The graph's outputs, and a function that rebuilds `result` from them and from the real arguments."""
     leaves, structure = optree.tree_flatten(result)
-    position = {id(fake): index for index, fake in enumerate(fakes)}
     outputs: list[Any] = []
-    getters: list[Callable[[Sequence[Any], list[Any]], Any]] = []
-
-    def add(leaf: Any) -> None:
-        index = len(outputs)
-        if id(leaf) in position:
-            source = position[id(leaf)]
-            getters.append(lambda results, values: values[source])
-        elif isinstance(leaf, (torch.SymFloat, torch.SymBool)):
-            outputs.append(scalars.as_tensor(leaf))
-            getters.append(lambda results, values: results[index].item())
-        elif isinstance(leaf, (Tensor, torch.SymInt)):
-            outputs.append(leaf)
-            getters.append(lambda results, values: results[index])
-        elif isinstance(leaf, (int, float, str, torch.dtype, torch.device)):
-            getters.append(lambda results, values: leaf)
-        else:
-            raise NotImplementedError(f"a graph cannot return a {type(leaf).__name__}")
-
+    constants: list[Any] = []
+    # Each leaf is picked from the arguments, the constants and the outputs, laid end to end. Nothing is made twice.
+    places = {id(fake): ("arguments", index) for index, fake in enumerate(fakes)}
+    numbers = []
     for leaf in leaves:
-        add(leaf)
-    return outputs, lambda results, values: structure.unflatten([get(results, values) for get in getters])
+        if id(leaf) in places:
+            continue
+        if isinstance(leaf, (int, float, str, torch.dtype, torch.device)):
+            places[id(leaf)] = ("constants", len(constants))
+            constants.append(leaf)
+            continue
+        places[id(leaf)] = ("outputs", len(outputs))
+        if isinstance(leaf, (torch.SymFloat, torch.SymBool)):
+            numbers.append(len(outputs))
+            leaf = scalars.as_tensor(leaf)
+        if not isinstance(leaf, (Tensor, torch.SymInt)):
+            raise NotImplementedError(f"a graph cannot return a {type(leaf).__name__}")
+        outputs.append(leaf)
+    starts = {"arguments": 0, "constants": len(fakes), "outputs": len(fakes) + len(constants)}
+    picks = [starts[source] + index for source, index in (places[id(leaf)] for leaf in leaves)]
+
+    def assemble(results: list[Any], arguments: list[Any]) -> Any:
+        for index in numbers:
+            results[index] = results[index].item()
+        values = arguments + constants + results
+        return structure.unflatten([values[index] for index in picks])
+
+    return outputs, assemble
 
 
 def _refuse_shared_memory(values: list[Any], written: list[int]) -> None:

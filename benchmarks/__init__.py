@@ -1,0 +1,1 @@
+"""Times stepfn beside its peers. Run `python -m benchmarks --help`."""
