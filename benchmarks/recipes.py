@@ -72,7 +72,9 @@ def compiled_optimizer(model):
 
 def with_fabric(model, compiled=False):
     fabric = lightning_fabric.Fabric(accelerator=next(model.parameters()).device.type, devices=1)
-    model, optimizer = fabric.setup(torch.compile(model, dynamic=False) if compiled else model, adamw(model, fused=True))
+    model, optimizer = fabric.setup(
+        torch.compile(model, dynamic=False) if compiled else model, adamw(model, fused=True)
+    )
 
     def step(x, y):
         loss = loss_fn(model, x, y)

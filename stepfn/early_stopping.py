@@ -112,7 +112,9 @@ def _select(improved: Tensor, keep: Any, kept: Any) -> Any:
     if not (on_device and all(_selectable(new, old, improved.device) for new, old in pairs)):
         return _copy(keep) if improved else kept
     chosen = {
-        id(new): torch.where(improved, new.detach(), old.to(new.device)) for new, old in pairs if isinstance(new, Tensor)
+        id(new): torch.where(improved, new.detach(), old.to(new.device))
+        for new, old in pairs
+        if isinstance(new, Tensor)
     }
     return copy.deepcopy(keep, chosen)
 

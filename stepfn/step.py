@@ -186,7 +186,9 @@ class TrainStep(Step):
         advance(self._recipe.schedulers)
         self._backend.barrier()
         if self._recipe.hooks.after_update:
-            event = self._event(loss, micro_batches, index, window_loss=window_loss, grad_norm=grad_norm, skipped=skipped)
+            event = self._event(
+                loss, micro_batches, index, window_loss=window_loss, grad_norm=grad_norm, skipped=skipped
+            )
             emit(self._recipe.hooks.after_update, event)
         self._alarm.check(self._health, self._windows_closed)
         return StepOutput(loss, aux, True, window_loss, grad_norm, skipped)

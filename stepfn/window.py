@@ -36,7 +36,9 @@ def merge(earlier: Mean | None, new: Mean) -> Mean:
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dtype in (torch.float32, torch.float64, torch.complex64, torch.complex128) else tensor.float()
+    return (
+        tensor if tensor.dtype in (torch.float32, torch.float64, torch.complex64, torch.complex128) else tensor.float()
+    )
 
 
 def zeroed_if_empty(mean: Mean) -> Mean:

@@ -57,11 +57,8 @@ def _matmul(left: Tensor, right: Tensor) -> Any:
 
 
 def _matmul_with_bias(bias: Tensor, left: Tensor, right: Tensor) -> Any:
-    if left.dtype != torch.float32:
-        return NotImplemented
     product = _matmul(left, right)
-    # The addition fuses into whatever comes next, where `addmm` would make a pass of its own.
-    return (left @ right if product is NotImplemented else product) + bias
+    return NotImplemented if product is NotImplemented else product + bias  # the sum fuses into what comes next
 
 
 def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
@@ -72,37 +69,6 @@ def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
 
 def _is_transposed(matrix: Tensor) -> bool:
     return matrix.t().is_contiguous() and not matrix.is_contiguous()
-
-
-def _convolution(image: Tensor, weight: Tensor, *rest: Any) -> Any:
-    if not _suits_channels_last(image):
-        return NotImplemented
-    result = aten.convolution.default(_channels_last(image), _channels_last(weight), *rest)
-    return _laid_out_like(result, aten.convolution.default(image, weight, *rest))
-
-
-def _convolution_backward(grad: Tensor, image: Tensor, weight: Tensor, *rest: Any) -> Any:
-    if not _suits_channels_last(image):
-        return NotImplemented
-    results = aten.convolution_backward.default(*map(_channels_last, (grad, image, weight)), *rest)
-    return tuple(map(_laid_out_like, results, aten.convolution_backward.default(grad, image, weight, *rest)))
-
-
-def _suits_channels_last(image: Tensor) -> bool:
-    return image.ndim == 4 and image.dtype != torch.float64 and _has_onednn()
-
-
-def _channels_last(tensor: Tensor) -> Tensor:
-    return tensor.contiguous(memory_format=torch.channels_last)
-
-
-def _laid_out_like(result: Tensor | None, original: Tensor | None) -> Tensor | None:
-    """Later views expect the original strides. The compiler drops `original`, and the copy too where it can."""
-    if result is None or original is None or result.ndim != 4:
-        return result
-    if original.is_contiguous():
-        return result.contiguous()
-    return _channels_last(result)
 
 
 def _linear(inputs: Tensor, weight: Tensor) -> Tensor:
@@ -116,8 +82,6 @@ _onednn_linear = define("onednn_linear", "(Tensor inputs, Tensor weight) -> Tens
 REWRITES: dict[Any, Callable[..., Any]] = {
     aten.mm.default: _matmul,
     aten.addmm.default: _matmul_with_bias,
-    aten.convolution.default: _convolution,
-    aten.convolution_backward.default: _convolution_backward,
     aten._foreach_mul_.Tensor: _scale_each_,
 }
 
@@ -127,13 +91,13 @@ def _typical(size: Any) -> int:
     return size if isinstance(size, int) else int(size.node.hint or 0)
 
 
-def _has_onednn() -> bool:
+def has_onednn() -> bool:
     return bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
 
 
 def _prefers_onednn() -> bool:
     """MKL, behind `torch.mm`, does not use AVX-512 on AMD processors, and oneDNN does."""
-    return _has_onednn() and torch.backends.cpu.get_cpu_capability() == "AVX512" and _is_amd()
+    return has_onednn() and torch.backends.cpu.get_cpu_capability() == "AVX512" and _is_amd()
 
 
 @functools.cache

@@ -12,8 +12,9 @@ from torch._inductor import config as inductor_config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.cpp_builder import get_cpp_compiler
 
-from .cpu_kernels import FastKernels
+from .cpu_kernels import FastKernels, has_onednn
 from .exact_ops import ExactOps
+from .layouts import use_channels_last
 from .programs import Compiled
 from .tracing import Rewrite
 from .workspace import Workspace
@@ -35,6 +36,9 @@ class Inductor:
                 get_cpp_compiler()
             except Exception as error:
                 raise RuntimeError("no C++ compiler was found; install g++ or clang, or set CXX") from error
+            # glibc hands freed memory back to the system, to be faulted in again on every step, until it has seen a
+            # block of about that size freed. This is the largest that it learns from. No page of it is touched.
+            torch.empty(2**25 - 2**16, dtype=torch.uint8, device=device)
 
     def rewrites(self) -> Sequence[Rewrite]:
         return (ExactOps(), FastKernels()) if self.device.type == "cpu" else ()
@@ -45,7 +49,10 @@ class Inductor:
 
         def generate(functional: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
             same_signature = _signature(functional) == signature
-            functional.graph = fx_graph_cse(functional.graph)  # Inductor does this only when it derives backward itself
+            graph = fx_graph_cse(functional.graph)  # Inductor does this only when it derives backward itself
+            if self.device.type == "cpu" and has_onednn():
+                use_channels_last(graph)
+            functional.graph = graph
             result = compile_fx_inner(functional, *args, **kwargs)
             generated.extend([result] if same_signature else [])
             return result

@@ -52,7 +52,9 @@ class Programs:
         self._parts_compiled: set[str] = set()
         self._attempts = 0
 
-    def run(self, part: str, key: Hashable, inputs: Sequence[Any], state: list[Tensor], call: Callable[[], Call]) -> Any:
+    def run(
+        self, part: str, key: Hashable, inputs: Sequence[Any], state: list[Tensor], call: Callable[[], Call]
+    ) -> Any:
         """The result of `call()`, compiled. `None` if it cannot be, and then nothing has run.
 
         Args:

@@ -1,0 +1,66 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from .harness import CAN_COMPILE, Setup
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+torch.set_num_threads(1)  # the tests run in parallel; those about threads set their own
+
+# A new backend joins the contract suite with a line here.
+UNAVAILABLE = {
+    "cpu": None,
+    "cuda": None if torch.cuda.is_available() else "needs a CUDA GPU",
+    "mps": None if torch.backends.mps.is_available() else "needs an Apple GPU",
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--all-kernels",
+        action="store_true",
+        help="generate code for every traced graph; by default only tests marked `kernels` do, to save time",
+    )
+
+
+def setups(modes):
+    for backend, missing in UNAVAILABLE.items():
+        for compile in modes:
+            reason = missing or (None if CAN_COMPILE or not compile else "compiling needs torch 2.9")
+            marks = pytest.mark.skipif(reason is not None, reason=reason or "")
+            yield pytest.param(Setup(backend, compile), id=f"{backend}-compile={compile}", marks=marks)
+
+
+@pytest.fixture(params=setups([False, "auto"]))
+def setup(request):
+    """Every backend, eager and with the default compile mode."""
+    return request.param
+
+
+@pytest.fixture(params=setups([False, "auto", True]))
+def any_setup(request):
+    return request.param
+
+
+@pytest.fixture(params=setups(["auto"]))
+def compiled(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def interpreted_graphs(request, monkeypatch):
+    """Capture, guard and trace as usual, but run the traced graph on torch's eager kernels."""
+    if not CAN_COMPILE or request.config.getoption("--all-kernels") or request.node.get_closest_marker("kernels"):
+        return
+    from stepfn.capture.inductor import Inductor
+
+    monkeypatch.setattr(Inductor, "compile", lambda self, module, examples: torch.no_grad()(lambda xs: module(*xs)))

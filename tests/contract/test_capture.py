@@ -1,0 +1,281 @@
+"""What compiles, how often, and how the rest steps down."""
+
+import logging
+import time
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from stepfn import StepError
+
+from ..harness import (
+    Twins,
+    adamw,
+    assert_identical,
+    assert_wholly_compiled,
+    batch,
+    batches,
+    compiles,
+    cross_entropy,
+    mlp,
+    sgd,
+    state_of,
+    with_batch_norm,
+)
+
+
+def said(caplog):
+    return [record.getMessage() for record in caplog.records if "not compiling" in record.getMessage()]
+
+
+def branching(model, x, y):
+    model.calls = getattr(model, "calls", 0) + 1
+    logits = model(x)
+    return F.cross_entropy(logits if logits.sum() > 0 else -logits, y)
+
+
+def test_auto_compiles_at_the_third_call_and_true_at_the_first(compiled):
+    twins, at_once = Twins(compiled), Twins(compiled._replace(compile=True))
+    twins.train(batches(2))
+    assert repr(twins.step) == twins.step.explain()
+    assert "compiles at call 3" in repr(twins.step)
+    twins.train(batches(1))
+    at_once.train(batches(1))
+    assert len(compiles(twins.step)) == len(compiles(at_once.step)) == 1
+
+
+def test_accumulation_takes_two_graphs(compiled):
+    twins = Twins(compiled, accumulate=4)
+    twins.train(batches(16))
+    assert len(compiles(twins.step)) == 2
+
+
+def test_a_graph_break_steps_down_once_and_loses_no_call(compiled, caplog):
+    twins = Twins(compiled, with_batch_norm, loss_fn=branching)
+    twins.train(batches(7))
+    assert twins.model.calls == 7
+    (message,) = said(caplog)
+    assert "test_capture.py" in message
+    assert "Not compiled: the loss" in twins.step.explain()
+    assert "Compiled the update" in twins.step.explain()
+
+
+def test_compile_true_refuses_a_graph_break_and_changes_nothing(compiled):
+    model = with_batch_norm()
+    step = compiled._replace(compile=True).train_step(model, sgd(model), loss_fn=branching)
+    before = state_of(model)
+    with pytest.raises(StepError, match='compile=True.*\n.*compile="auto"'):
+        step(*batch())
+    assert_identical(state_of(model), before)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(1, 3, batch_first=True)
+
+    def forward(self, x):
+        return self.lstm(x.unsqueeze(-1))[0][:, -1]
+
+
+class Sparse(nn.Embedding):
+    def __init__(self):
+        super().__init__(4, 3, sparse=True)
+
+    def forward(self, x):
+        return super().forward((x > 0).long()).sum(1)
+
+
+class Checkpointed(nn.Sequential):
+    def __init__(self):
+        super().__init__(*mlp())
+
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+class Signed(torch.optim.SGD):
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            param.grad.sign_()
+        super().step()
+
+
+@pytest.mark.parametrize(
+    ("model", "optimizer", "reason"),
+    [
+        (Recurrent, sgd, "LSTM"),
+        (Sparse, lambda model: torch.optim.SGD(model.parameters(), 0.1), "sparse"),
+        (Checkpointed, sgd, "checkpoint"),
+        (mlp, lambda model: Signed(model.parameters(), 0.01), "Signed"),
+        (mlp, lambda model: torch.optim.Rprop(model.parameters()), "Rprop"),
+    ],
+    ids=["lstm", "sparse", "checkpoint", "subclass", "rprop"],
+)
+def test_what_cannot_be_captured_says_why_once(setup, caplog, model, optimizer, reason):
+    twins = Twins(setup, model, optimizer, accumulate=2)
+    twins.train(batches(10))
+    assert [reason in message for message in said(caplog)] == ([True] if setup.compile else [])
+
+
+def test_a_hook_on_an_activation_runs_on_every_call(setup):
+    def loss_fn(model, x, y):
+        hidden = model[0](x)
+        hidden.register_hook(lambda grad: model.seen.append(1) or grad * 2)
+        return cross_entropy(model[1:], hidden, y)
+
+    twins = Twins(setup, loss_fn=loss_fn)
+    twins.edit(lambda model, _: setattr(model, "seen", []))
+    twins.train(batches(6))
+    assert len(twins.model.seen) == 6
+
+
+@pytest.mark.parametrize("obstacle", ["compiler", "old torch", "inductor"])
+def test_a_machine_that_cannot_compile_trains_eagerly(compiled, caplog, monkeypatch, obstacle):
+    if not compiled.on_cpu:
+        pytest.skip("these obstacles are the CPU's")
+    if obstacle == "compiler":
+        monkeypatch.setattr("torch._inductor.config.cpp.cxx", ("/no/such/compiler",))
+    elif obstacle == "old torch":
+        monkeypatch.setattr("stepfn.compilation.OLDEST_TORCH", (99, 0))
+    else:
+        monkeypatch.setattr("stepfn.capture.inductor.Inductor.compile", lambda *_: 1 / 0)
+    twins = Twins(compiled, with_batch_norm)
+    twins.train(batches(6))
+    assert (len(said(caplog)), compiles(twins.step)) == (1, [])
+    with pytest.raises(StepError, match="compile=True"):
+        Twins(compiled._replace(compile=True)).train(batches(1))
+
+
+def test_a_short_last_batch_costs_no_compile(compiled):
+    twins = Twins(compiled)
+    twins.train([*batches(20), batch(3)] * 4)
+    assert len(compiles(twins.step)) == 1
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(7, 8), nn.Linear(8, 7)
+
+    def forward(self, tokens):
+        hidden = self.embed(tokens).unsqueeze(1)
+        return self.head(F.scaled_dot_product_attention(hidden, hidden, hidden, is_causal=True)[:, 0]).transpose(1, 2)
+
+
+@pytest.mark.kernels
+def test_varying_lengths_cost_few_compiles(compiled):
+    twins = Twins(compiled, Attending)
+    lengths = [5, 5, 5, *range(2, 30), 4, 5]
+    twins.train([tuple(torch.randint(7, (2, 4, length))) for length in lengths])
+    assert_wholly_compiled(twins.step)
+    assert len(compiles(twins.step)) == 2
+    assert "the shapes changed" in compiles(twins.step)[1]
+
+
+def test_explain_names_the_cause_of_a_recompile(compiled):
+    twins = Twins(compiled, with_batch_norm)
+    twins.train(batches(3))
+    twins.edit(lambda model, _: model[1].eval())
+    twins.train(batches(1))
+    assert "model.1.training" in compiles(twins.step)[1]
+
+
+def test_a_loss_that_never_settles_stops_compiling(compiled, caplog):
+    twins = Twins(compiled, loss_fn=lambda model, x, y, name: cross_entropy(model, x, y) * len(name.split()))
+    twins.train([(*batch(), "a " * index) for index in range(1, 16)])
+    assert len(compiles(twins.step)) <= 9
+    assert len(said(caplog)) == 1
+
+
+def test_a_slow_compile_says_so(compiled, caplog, monkeypatch):
+    from stepfn.capture.programs import trace
+
+    def slow_trace(*args):
+        while not caplog.records:
+            time.sleep(0.01)
+        return trace(*args)
+
+    monkeypatch.setattr("stepfn.report.SECONDS_BEFORE_NOTICE", 0.01)
+    monkeypatch.setattr("stepfn.capture.programs.trace", slow_trace)
+    Twins(compiled).train(batches(5))
+    (record,) = [record for record in caplog.records if record.name == "stepfn"]
+    assert (record.levelno, "not a hang" in record.getMessage()) == (logging.WARNING, True)
+
+
+class Mine(Exception):
+    pass
+
+
+@pytest.mark.parametrize("before", [0, 2, 4])
+def test_the_users_errors_pass_through_and_compiling_goes_on(any_setup, before):
+    def loss_fn(model, x, y):
+        if len(x) == 2:
+            raise Mine("too small")
+        return cross_entropy(model, x, y)
+
+    twins = Twins(any_setup, loss_fn=loss_fn)
+    twins.train(batches(before))
+    for _ in range(3):
+        with pytest.raises(Mine, match="too small"):
+            twins.step(*batch(2))
+        with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+            twins.step(torch.randn(8, 4), batch()[1])
+    twins.train(batches(4))
+    if any_setup.compile:
+        assert_wholly_compiled(twins.step)
+
+
+@pytest.fixture
+def two_threads():
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
+
+
+@pytest.mark.kernels
+@pytest.mark.usefixtures("two_threads")
+def test_a_bad_index_raises_as_it_does_eagerly(setup):
+    if not setup.on_cpu:
+        pytest.skip("an accelerator cannot recover from a bad index")
+    twins = Twins(setup, lambda: nn.Embedding(50, 64), adamw, skip_nonfinite=False)
+    data = [tuple(torch.randint(50, (2, 2048))) for _ in range(4)]
+    twins.train(data)
+    for which in (0, 1):
+        for value in (-1, 1000):
+            args = [tensor.clone() for tensor in data[0]]
+            args[which][-1] = value
+            with pytest.raises(IndexError):
+                twins.step(*args)
+    twins.train(data)
+
+
+@pytest.mark.kernels
+@pytest.mark.usefixtures("two_threads")
+def test_large_matrices_and_convolutions(compiled):
+    def model():
+        convolutions = nn.Conv2d(3, 8, 3), nn.Tanh(), nn.Dropout(0.2 * compiled.on_cpu), nn.Conv2d(8, 8, 3)
+        return nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(128, 512, False), nn.Tanh(), nn.Linear(512, 100))
+
+    twins = Twins(compiled, model, tolerance=1e-5 if compiled.on_cpu else 1e-3)
+    twins.train([(torch.randn(64, 3, 8, 8), torch.randint(100, (64,))) for _ in range(5)])
+    assert_wholly_compiled(twins.step)
+    assert all(param.is_contiguous() for param in twins.model.parameters())
+
+
+def test_a_model_that_the_user_has_compiled(compiled):
+    twins = Twins(compiled, lambda: torch.compile(mlp(), backend="eager"))
+    twins.train(batches(5))
+    assert_wholly_compiled(twins.step)
+
+
+def test_autograd_notices_a_compiled_update(compiled):
+    twins = Twins(compiled)
+    twins.train(batches(4))
+    stale = twins.model[0].weight.square().sum()
+    twins.step(*batch())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()

@@ -1,0 +1,195 @@
+"""Small models, and the hand-written loop that every step is compared with."""
+
+import copy
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import stepfn
+
+CAN_COMPILE = torch.__version__ >= (2, 9)
+DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Setup(NamedTuple):
+    backend: str
+    compile: Any
+
+    @property
+    def on_cpu(self):
+        return self.backend == "cpu"
+
+    def train_step(self, model, optimizer, *args, **options):
+        options.setdefault("loss_fn", cross_entropy)
+        return stepfn.make_train_step(model, optimizer, self.backend, *args, compile=self.compile, **options)
+
+    def eval_step(self, model, **options):
+        options.setdefault("loss_fn", cross_entropy)
+        return stepfn.make_eval_step(model, self.backend, compile=self.compile, **options)
+
+
+EAGER = Setup("cpu", False)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(5, 6), nn.Tanh(), nn.Linear(6, 3))
+
+
+def with_batch_norm(**options):
+    return nn.Sequential(nn.Linear(5, 6, bias=False), nn.BatchNorm1d(6, **options), nn.Tanh(), nn.Linear(6, 3))
+
+
+def with_dropout():
+    return nn.Sequential(nn.Linear(5, 6, bias=False), nn.BatchNorm1d(6), nn.Dropout(0.3), nn.Linear(6, 3))
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+
+def adamw(model):
+    return torch.optim.AdamW(model.parameters(), lr=0.01)
+
+
+def cross_entropy(model, x, y):
+    return F.cross_entropy(model(x), y)
+
+
+def batch(size=8):
+    return torch.randn(size, 5), torch.randint(3, (size,))
+
+
+def batches(count, size=8):
+    return [batch(size) for _ in range(count)]
+
+
+def poisoned(size=8):
+    x, y = batch(size)
+    x[0, 0] = torch.nan
+    return x, y
+
+
+def masked(valid, size=8):
+    x, y = batch(size)
+    y[valid:] = -100
+    return x, y
+
+
+def count_labels(x, y):
+    return (y != -100).sum()
+
+
+def listed(value):
+    return list(value) if isinstance(value, (list, tuple)) else [] if value is None else [value]
+
+
+def state_of(model, optimizer=None):
+    states = [item.state_dict()["state"] for item in listed(optimizer)]
+    return copy.deepcopy({"model": dict(model.state_dict()), "optimizers": states})
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_device=False, equal_nan=True)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    torch.testing.assert_close(actual, expected, rtol=10 * tolerance, atol=tolerance, check_device=False)
+
+
+def compiles(step):
+    return [line for line in step.explain().splitlines() if line.startswith("Compiled")]
+
+
+def assert_wholly_compiled(step):
+    text = step.explain()
+    assert "Compiled the whole step" in text, text
+    assert "Not compiled" not in text, text
+
+
+class HandLoop:
+    """The usual loop, on the CPU: sum count-weighted gradients in `.grad`, divide, clip, step."""
+
+    def __init__(self, model, optimizer, loss_fn, scheduler=None, accumulate=1, count_fn=None, **options):
+        self.model, self.optimizer, self.loss_fn, self.scheduler = model, optimizer, loss_fn, scheduler
+        self.accumulate, self.count_fn = accumulate, count_fn
+        self.clip_norm = options.get("clip_norm")
+        self.dtype = DTYPES[options.get("precision", "fp32")]
+        self.counts = []
+
+    def __call__(self, *args):
+        count = 1 if self.accumulate == 1 else len(args[0])
+        count = float(self.count_fn(*args)) if self.count_fn else count
+        with torch.autocast("cpu", self.dtype or torch.bfloat16, enabled=self.dtype is not None):
+            result = self.loss_fn(self.model, *args)
+        loss = result[0] if isinstance(result, tuple) else result
+        if count:
+            (loss * count).backward()
+        self.counts.append(count)
+        if len(self.counts) == self.accumulate:
+            self.flush()
+        return loss.detach()
+
+    def flush(self):
+        if not self.counts:
+            return
+        total, self.counts = sum(self.counts), []
+        optimizers = listed(self.optimizer)
+        params = [
+            p for item in optimizers for group in item.param_groups for p in group["params"] if p.grad is not None
+        ]
+        for param in params:
+            param.grad /= total
+        if self.clip_norm is not None:
+            nn.utils.clip_grad_norm_(params, self.clip_norm)
+        for optimizer in optimizers:
+            optimizer.step()
+        self.model.zero_grad(set_to_none=True)
+        for scheduler in listed(self.scheduler):
+            scheduler.step()
+
+
+class Twins:
+    """A step and a hand-written loop, on equal models and equal random streams."""
+
+    def __init__(
+        self, setup, model=mlp, optimizer=sgd, loss_fn=cross_entropy, scheduler=None, tolerance=1e-5, **options
+    ):
+        self.setup, self.tolerance = setup, tolerance
+        self.model = model()
+        twin = copy.deepcopy(self.model)
+        self.optimizer, their_optimizer = optimizer(self.model), optimizer(twin)
+        self.scheduler, their_scheduler = (scheduler and scheduler(item) for item in (self.optimizer, their_optimizer))
+        self.step = setup.train_step(self.model, self.optimizer, loss_fn=loss_fn, scheduler=self.scheduler, **options)
+        self.hand = HandLoop(twin, their_optimizer, loss_fn, their_scheduler, **options)
+
+    def train(self, data):
+        """Run both on `data`, and check losses, weights, optimizer state and the random stream."""
+        outputs = []
+        for args in data:
+            with torch.random.fork_rng(devices=[]):
+                expected = self.hand(*args)
+                stream = torch.get_rng_state()
+            outputs.append(self.step(*args))
+            if self.setup.on_cpu:
+                assert torch.equal(torch.get_rng_state(), stream)
+            if expected.isfinite():
+                assert_close(outputs[-1].loss, expected, self.tolerance)
+        self.check()
+        return outputs
+
+    def flush(self):
+        self.hand.flush()
+        output = self.step.flush()
+        self.check()
+        return output
+
+    def edit(self, change):
+        for model, optimizer in ((self.model, self.optimizer), (self.hand.model, self.hand.optimizer)):
+            with torch.random.fork_rng(devices=[]):
+                change(model, optimizer)
+
+    def check(self):
+        expected = state_of(self.hand.model, self.hand.optimizer)
+        assert_close(state_of(self.model, self.optimizer), expected, self.tolerance)
