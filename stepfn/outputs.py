@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from types import ModuleType
 from typing import Any, Mapping
 
@@ -17,23 +18,17 @@ def detached(tree: Any, known: Mapping[int, Tensor] | None = None) -> Any:
 
     `known` maps the `id` of a tensor to a safe copy that already exists.
     """
-    if tree is None:
-        return None
-    open_objects: set[int] = set()
+    return None if tree is None else map_leaves(partial(_detach, known or {}, ()), tree)
 
-    def visit(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return known[id(leaf)] if known and id(leaf) in known else detached_tensor(leaf)
-        if isinstance(leaf, PackedSequence):
-            return leaf._replace(data=visit(leaf.data))
-        if callable(leaf) or isinstance(leaf, ModuleType) or id(leaf) in open_objects:
-            return leaf
-        open_objects.add(id(leaf))  # an object may refer back to itself
-        twin = map_attributes(visit, leaf)
-        open_objects.remove(id(leaf))
-        return twin
 
-    return map_leaves(visit, tree)
+def _detach(known: Mapping[int, Tensor], open_objects: tuple[int, ...], leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return known[id(leaf)] if id(leaf) in known else detached_tensor(leaf)
+    if isinstance(leaf, PackedSequence):
+        return leaf._replace(data=_detach(known, open_objects, leaf.data))
+    if callable(leaf) or isinstance(leaf, ModuleType) or id(leaf) in open_objects:  # it may refer back to itself
+        return leaf
+    return map_attributes(partial(_detach, known, (*open_objects, id(leaf))), leaf)
 
 
 def detached_tensor(tensor: Tensor) -> Tensor:

@@ -1,3 +1,5 @@
+import collections
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -25,6 +27,12 @@ def pytest_addoption(parser):
         action="store_true",
         help="generate code for every traced graph; by default only tests marked `kernels` do, to save time",
     )
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = collections.Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", []))
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"{count} tests. {reason}")
 
 
 def setups(modes):

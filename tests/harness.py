@@ -157,6 +157,7 @@ class Twins:
         self, setup, model=mlp, optimizer=sgd, loss_fn=cross_entropy, scheduler=None, tolerance=1e-5, **options
     ):
         self.setup, self.tolerance = setup, tolerance
+        self.steps_down = options.pop("steps_down", False)
         self.model = model()
         twin = copy.deepcopy(self.model)
         self.optimizer, their_optimizer = optimizer(self.model), optimizer(twin)
@@ -191,5 +192,6 @@ class Twins:
                 change(model, optimizer)
 
     def check(self):
+        assert self.steps_down or "Not compiled" not in self.step.explain(), self.step.explain()
         expected = state_of(self.hand.model, self.hand.optimizer)
         assert_close(state_of(self.model, self.optimizer), expected, self.tolerance)

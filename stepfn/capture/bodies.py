@@ -19,6 +19,8 @@ from ..window import Mean, merge
 from .optimizers import Layout, traced_step
 from .tracing import NotYet
 
+SPARSE_GRADIENTS = "the model has sparse gradients"
+
 # For each input of the loss graph, its index among the optimizers' parameters, if it is one of them.
 Slots = Sequence[Optional[int]]
 
@@ -95,7 +97,7 @@ def _differentiate(
     handed_out = _handed_out(outputs, inputs)
     found = torch.autograd.grad(loss if scale is None else loss * scale, trained, allow_unused=True)
     if any(grad is not None and grad.is_sparse for grad in found):
-        raise NotImplementedError("the model has sparse gradients")
+        raise NotImplementedError(SPARSE_GRADIENTS)
     # Like `.grad`, each gets memory of its own, laid out as its parameter is.
     grads = {
         param: torch.empty_like(param).copy_(grad.detach()) for param, grad in zip(trained, found) if grad is not None

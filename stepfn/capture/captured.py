@@ -70,7 +70,7 @@ class Captured:
         if optimizers is None:
             return None
         if any(grad.is_sparse for grad in mean.grads.values()):
-            self._decline(UPDATE, "the model has sparse gradients")
+            self._decline(UPDATE, bodies.SPARSE_GRADIENTS)
             return None
         window = self._flat(mean, owned, weighted=False)
         outcome: Outcome | None = self._updates.run(

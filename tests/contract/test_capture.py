@@ -54,7 +54,7 @@ def test_accumulation_takes_two_graphs(compiled):
 
 
 def test_a_graph_break_steps_down_once_and_loses_no_call(compiled, caplog):
-    twins = Twins(compiled, with_batch_norm, loss_fn=branching)
+    twins = Twins(compiled, with_batch_norm, loss_fn=branching, steps_down=True)
     twins.train(batches(7))
     assert twins.model.calls == 7
     (message,) = said(caplog)
@@ -116,7 +116,7 @@ class Signed(torch.optim.SGD):
     ids=["lstm", "sparse", "checkpoint", "subclass", "rprop"],
 )
 def test_what_cannot_be_captured_says_why_once(setup, caplog, model, optimizer, reason):
-    twins = Twins(setup, model, optimizer, accumulate=2)
+    twins = Twins(setup, model, optimizer, accumulate=2, steps_down=True)
     twins.train(batches(10))
     assert [reason in message for message in said(caplog)] == ([True] if setup.compile else [])
 
@@ -127,23 +127,25 @@ def test_a_hook_on_an_activation_runs_on_every_call(setup):
         hidden.register_hook(lambda grad: model.seen.append(1) or grad * 2)
         return cross_entropy(model[1:], hidden, y)
 
-    twins = Twins(setup, loss_fn=loss_fn)
+    twins = Twins(setup, loss_fn=loss_fn, steps_down=True)
     twins.edit(lambda model, _: setattr(model, "seen", []))
     twins.train(batches(6))
     assert len(twins.model.seen) == 6
 
 
 @pytest.mark.parametrize("obstacle", ["compiler", "old torch", "inductor"])
-def test_a_machine_that_cannot_compile_trains_eagerly(compiled, caplog, monkeypatch, obstacle):
+def test_a_machine_that_cannot_compile_trains_eagerly(compiled, caplog, monkeypatch, request, obstacle):
     if not compiled.on_cpu:
         pytest.skip("these obstacles are the CPU's")
     if obstacle == "compiler":
-        monkeypatch.setattr("torch._inductor.config.cpp.cxx", ("/no/such/compiler",))
+        patch = torch._inductor.config.patch({"cpp.cxx": ("/no/such/compiler",)})
+        patch.__enter__()
+        request.addfinalizer(lambda: patch.__exit__(None, None, None))
     elif obstacle == "old torch":
         monkeypatch.setattr("stepfn.compilation.OLDEST_TORCH", (99, 0))
     else:
         monkeypatch.setattr("stepfn.capture.inductor.Inductor.compile", lambda *_: 1 / 0)
-    twins = Twins(compiled, with_batch_norm)
+    twins = Twins(compiled, with_batch_norm, steps_down=True)
     twins.train(batches(6))
     assert (len(said(caplog)), compiles(twins.step)) == (1, [])
     with pytest.raises(StepError, match="compile=True"):
@@ -185,7 +187,7 @@ def test_explain_names_the_cause_of_a_recompile(compiled):
 
 
 def test_a_loss_that_never_settles_stops_compiling(compiled, caplog):
-    twins = Twins(compiled, loss_fn=lambda model, x, y, name: cross_entropy(model, x, y) * len(name.split()))
+    twins = Twins(compiled, loss_fn=lambda model, x, y, name: cross_entropy(model, x, y) * len(name.split()), steps_down=True)
     twins.train([(*batch(), "a " * index) for index in range(1, 16)])
     assert len(compiles(twins.step)) <= 9
     assert len(said(caplog)) == 1

@@ -42,7 +42,7 @@ def test_an_annealed_coefficient_takes_effect_without_recompiling(setup, use):
     for index, args in enumerate(batches(16)):
         coefficient["value"] = 0.9 - index / 20
         twins.train([args])
-    if setup.compile and use != "slope":
+    if setup.compile:
         assert_wholly_compiled(twins.step)
         assert len(compiles(twins.step)) <= 2
 
@@ -128,7 +128,7 @@ EDITS = {
 
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edit_takes_effect_at_the_next_call(setup, edit):
-    twins = Twins(setup, with_batch_norm, adamw)
+    twins = Twins(setup, with_batch_norm, adamw, steps_down=edit in ("backward hook", "tensor hook", "step hook"))
     twins.train(batches(4))
     twins.edit(EDITS[edit])
     twins.train(batches(3))
@@ -169,7 +169,7 @@ def test_a_tensor_learning_rate_edited_in_place(setup):
 
 @pytest.mark.parametrize("module", [random, np.random], ids=["random", "numpy"])
 def test_other_random_streams(setup, module):
-    twins = Twins(setup, loss_fn=lambda model, x, y: cross_entropy(model, x * module.random(), y))
+    twins = Twins(setup, loss_fn=lambda model, x, y: cross_entropy(model, x * module.random(), y), steps_down=True)
     data = batches(6)
     ends = []
     for train in (twins.hand, twins.step):
@@ -203,7 +203,7 @@ def test_every_kind_of_draw_comes_in_the_same_order(setup):
 
 
 def test_an_argument_with_history_passes_its_gradient_on(setup):
-    twins = Twins(setup, loss_fn=lambda model, hidden, y: cross_entropy(model[1:], hidden, y))
+    twins = Twins(setup, loss_fn=lambda model, hidden, y: cross_entropy(model[1:], hidden, y), steps_down=True)
     for x, y in batches(5):
         twins.hand(twins.hand.model[0](x), y)
         twins.step(twins.model[0](x.to(twins.model[0].weight.device)), y)
@@ -214,7 +214,7 @@ def test_a_view_of_a_weight_that_the_loss_reads(setup):
     def loss_fn(model, x, y):
         return cross_entropy(model, x, y), model.alias.sum()
 
-    twins = Twins(setup, loss_fn=loss_fn)
+    twins = Twins(setup, loss_fn=loss_fn, steps_down=True)
     twins.edit(lambda model, _: setattr(model, "alias", model[0].weight.detach()))
     for _ in range(5):
         expected = twins.model.alias.sum()
