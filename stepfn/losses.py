@@ -57,6 +57,8 @@ def check_model_and_loss(model: object, loss_fn: object) -> None:
 
 def split_result(result: Any) -> tuple[Tensor, Any]:
     """The scalar loss in what `loss_fn` returned, and the rest."""
+    loss: Any
+    aux: Any
     if isinstance(result, Tensor):
         loss, aux = result, None
     elif isinstance(result, Mapping):

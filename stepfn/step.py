@@ -14,7 +14,7 @@ from .batches import Batch
 from .compilation import CompileMode
 from .counts import COUNT_FN_ADVICE, Count, count_items, first_dimensions, is_zero_on_host
 from .errors import StepError
-from .gradients import Gradients, gradients_of, lent, take_gradients
+from .gradients import gradients_of, lent, take_gradients
 from .hooks import Hook, HookEvent, emit
 from .lifecycle import Step
 from .optimizers import Owned, advance, step_eagerly
@@ -150,16 +150,13 @@ class TrainStep(Step):
             if recipe.hooks.after_backward or recipe.hooks.before_update:
                 closing = None
             result = captured.train(batch, recipe, self._owned, self._health, closing)
-        if result is None:
-            loss, aux = recipe.forward(*batch)
-            routine = captured is not None and not empty and captured.ran_eagerly()
-            result = Pass(loss, detached(aux), {}, routine=routine)
-        if result.grads or result.outcome is not None:
+        if result is not None and (result.grads or result.outcome is not None):
             return result
-        grads: Gradients = {}
-        if not empty:
-            grads = gradients_of(result.loss, self._owned.params, grad_scale(self._health, recipe.policy))
-        return result._replace(loss=detached_tensor(result.loss), grads=grads)
+        loss, aux = recipe.forward(*batch) if result is None else (result.loss, result.aux)
+        aux = detached(aux) if result is None else aux
+        grads = {} if empty else gradients_of(loss, self._owned.params, grad_scale(self._health, recipe.policy))
+        routine = result is not None or (captured is not None and not empty and captured.ran_eagerly())
+        return Pass(detached_tensor(loss), aux, grads, routine=routine)
 
     def _close_window(self, window: OpenWindow, aux: Any, routine: bool) -> StepOutput:
         recipe, mean = self._recipe, window.mean

@@ -31,7 +31,8 @@ def merge(earlier: Mean | None, new: Mean) -> Mean:
         return new
     total = earlier.items + new.items
     kept = earlier.items / (torch.where(total > 0, total, 1.0) if isinstance(total, Tensor) else total)
-    loss = at_least_float32(earlier.loss) * kept + at_least_float32(new.loss) * (1 - kept)
+    loss = at_least_float32(new.loss)
+    loss = (at_least_float32(earlier.loss) * kept + loss * (1 - kept)).to(loss.dtype)
     return Mean(loss, _blend(earlier.grads, new.grads, kept), total)
 
 
@@ -54,11 +55,11 @@ def zeroed_if_empty(mean: Mean) -> Mean:
 def _blend(earlier: Gradients, new: Gradients, kept: Count) -> Gradients:
     if not isinstance(kept, Tensor) and len(earlier) == len(new):
         starts, ends = list(new.values()), [earlier[param] for param in new if param in earlier]
-        if len(starts) == len(ends) and not any(grad.is_sparse for grad in starts + ends):
+        if len(starts) == len(ends) and not any(grad.is_sparse or grad.dtype == torch.half for grad in starts + ends):
             internals.lerp_all_(starts, ends, kept)
             return new
     blended = {param: grad.mul_(1 - kept) for param, grad in new.items()}
     for param, grad in earlier.items():
-        share, rest = grad * kept, blended.get(param)
+        share, rest = (grad * kept).to(grad.dtype), blended.get(param)
         blended[param] = share if rest is None else share.add_(rest) if rest.is_sparse else rest.add_(share)
     return blended

@@ -17,9 +17,8 @@ from ..skips import Health
 from ..update import Outcome, Policy, apply_update, grad_scale, unscale_
 from ..window import Mean, merge
 from .optimizers import Layout, traced_step
+from .stand_ins import SPARSE
 from .tracing import NotYet
-
-SPARSE_GRADIENTS = "the model has sparse gradients"
 
 # For each input of the loss graph, its index among the optimizers' parameters, if it is one of them.
 Slots = Sequence[Optional[int]]
@@ -88,6 +87,8 @@ def _differentiate(
     module: fx.GraphModule, slots: Slots, inputs: list[Any], params: list[Tensor], scale: Tensor | None
 ) -> tuple[list[Any], Gradients]:
     inputs = [value if slot is None else params[slot] for value, slot in zip(inputs, slots)]
+    if any("checkpoint" in str(node.target) for node in module.graph.nodes if node.op == "call_function"):
+        raise NotImplementedError("one graph would keep the activations that checkpointing is meant to drop")
     outputs = module(*inputs)
     loss = outputs[0]
     trained = [params[slot] for slot in sorted({slot for slot in slots if slot is not None})]
@@ -97,7 +98,7 @@ def _differentiate(
     handed_out = _handed_out(outputs, inputs)
     found = torch.autograd.grad(loss if scale is None else loss * scale, trained, allow_unused=True)
     if any(grad is not None and grad.is_sparse for grad in found):
-        raise NotImplementedError(SPARSE_GRADIENTS)
+        raise NotImplementedError(SPARSE)
     # Like `.grad`, each gets memory of its own, laid out as its parameter is.
     grads = {
         param: torch.empty_like(param).copy_(grad.detach()) for param, grad in zip(trained, found) if grad is not None

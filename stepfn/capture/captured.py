@@ -69,9 +69,6 @@ class Captured:
         optimizers = self._optimizers(recipe)
         if optimizers is None:
             return None
-        if any(grad.is_sparse for grad in mean.grads.values()):
-            self._decline(UPDATE, bodies.SPARSE_GRADIENTS)
-            return None
         window = self._flat(mean, owned, weighted=False)
         outcome: Outcome | None = self._updates.run(
             UPDATE,
@@ -96,7 +93,7 @@ class Captured:
             nonlocal ran, given
             result = run_graph(graph, inputs)
             if result is None:
-                return graph.module(*inputs)  # type: ignore[no-any-return]
+                return graph.module.forward(*inputs)  # type: ignore[no-any-return]
             ran, given = result, inputs
             return ran[0]
 

@@ -79,6 +79,10 @@ class Frontend:
         name = f"stepfn_loss_{next(_serial_numbers)}"
         self._entries = [_copy_function(_entry, name) for _ in range(2)]
 
+    @property
+    def last_cause(self) -> str | None:
+        return self._call.cause
+
     def run_cached(self, batch: Batch, execute: Execute) -> Traced | None:
         """Run a graph whose guards hold. `None` if there is none, and then nothing has run."""
         self._call.execute = execute
@@ -100,7 +104,7 @@ class Frontend:
             call.cause = call.cause or _readable_guard(failure.reason)
 
         try:
-            with dynamo_config.patch(SETTINGS), _QuietFakeTensors():
+            with dynamo_config.patch({**SETTINGS, **_harmless_calls()}), _QuietFakeTensors():
                 optimize = torch._dynamo.optimize(self._backend, nopython=True, guard_fail_fn=note_cause)
                 result = optimize(self._entries[0 if usual else 1])(self._forward, *batch)
         except Exception as error:
@@ -114,9 +118,12 @@ class Frontend:
         return Traced(*result)
 
 
-@torch.compiler.allow_in_graph
 def _mark_loss(loss: Tensor) -> Tensor:
+    """Shows which value in the graph is the loss."""
     return loss.view_as(loss)
+
+
+torch.compiler.allow_in_graph(_mark_loss)
 
 
 def _entry(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -136,6 +143,13 @@ def _weights_in(aux: Any) -> list[Tensor]:
     elif isinstance(aux, types.SimpleNamespace) or hasattr(aux, "loss"):
         aux = aux if isinstance(aux, tuple) else list(getattr(aux, "__dict__", {}).values())
     return [weight for item in aux for weight in _weights_in(item)] if isinstance(aux, (tuple, list)) else []
+
+
+def _harmless_calls() -> dict[str, Any]:
+    """Hugging Face models log through methods that do nothing after their first call, yet break the graph."""
+    name = "ignore_logging_functions" if hasattr(dynamo_config, "ignore_logging_functions") else "ignore_logger_methods"
+    once = {method for key, method in vars(logging.Logger).items() if key.endswith("_once")}
+    return {name: {*getattr(dynamo_config, name), *once}}
 
 
 def _copy_function(function: Any, name: str) -> Any:

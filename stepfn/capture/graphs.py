@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules.module import _has_any_global_hook
 
 from .. import buffers
 from ..batches import Batch
@@ -33,13 +35,14 @@ class LossGraphs:
         self._required = required
         self._usual_shapes: list[Any] | None = None
         self._captures = self._hits = self._odd_calls = 0
-        self._unconfirmed: str | None = None
+        self._unconfirmed: str | None = None  # why the latest call was not captured
+        self._resized: list[str] = []  # the containers whose length caused a capture
 
     def run(self, batch: Batch, execute: Execute) -> Traced | None:
         """Run the loss through a captured graph. `None` leaves it to the caller, and then nothing has run."""
         self._unconfirmed = None
-        if torch.is_anomaly_enabled() or torch._C._len_torch_dispatch_stack():
-            return None  # someone is watching the operations, to debug or to count them
+        if _is_watched():
+            return None
         if self._captures:
             traced = self._frontend.run_cached(batch, execute)
             if traced is not None:
@@ -59,6 +62,9 @@ class LossGraphs:
         usual = self._usual_shapes in (None, shapes)
         if not usual and self._is_rare():
             return None
+        if len(self._resized) > 1 and self._resized[-1] == self._resized[-2]:
+            self._unconfirmed = f"it keeps adding to {self._resized[-1]}; return the value as aux instead"
+            return None
         if self._captures >= min(FREE_CAPTURES + self._hits // CALLS_TO_EARN_A_CAPTURE, MOST_CAPTURES):
             self._unconfirmed = f"it has changed {self._captures} times; `explain()` lists how"
             return None
@@ -71,6 +77,7 @@ class LossGraphs:
             failure = error.__cause__
         else:
             self._captures += 1
+            self._resized += re.findall(r"held: len\((.+)\) ==", self._frontend.last_cause or "")
             self._usual_shapes = shapes if usual else self._usual_shapes
             return traced
         if self._required:
@@ -89,3 +96,8 @@ class LossGraphs:
             self._forward(*batch)
         finally:
             buffers.restore(saved)
+
+
+def _is_watched() -> bool:
+    """Whether a debugger or a profiler follows the operations or all modules, which Dynamo's guards do not notice."""
+    return bool(torch.is_anomaly_enabled() or torch._C._len_torch_dispatch_stack() or _has_any_global_hook())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import fx
 
@@ -27,7 +29,7 @@ def use_channels_last(graph: fx.Graph) -> None:
                 break
             if source not in converted:
                 with graph.inserting_before(node), value.fake_mode:
-                    layout = {"memory_format": torch.channels_last}
+                    layout: dict[str, Any] = {"memory_format": torch.channels_last}
                     converted[source] = graph.call_function(aten.clone.default, (source,), layout)
                     converted[source].meta["val"] = aten.clone.default(value, **layout)
             node.update_arg(index, converted[source])

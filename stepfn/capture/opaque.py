@@ -51,4 +51,5 @@ def _name(op: Any) -> str:
 
 
 def _arguments_and_results(op: Any) -> str:
-    return re.sub(r"\(\w!\)", "", str(op._schema).partition("(")[2])
+    text = re.sub(r"\(\w!\)", "", str(op._schema).partition("(")[2])
+    return re.sub(r"\bfrom\b", "start", text)  # Inductor makes a Python signature of it

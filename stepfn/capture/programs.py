@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch._C._dynamo.guards import TensorGuards
 
-from ..report import Report, first_line
+from ..report import Report, first_line, logger
 from .tracing import Call, NotYet, Rewrite, Trace, trace
 
 MOST_PROGRAMS = 8
@@ -91,6 +91,7 @@ class Programs:
         except NotYet:
             return Program(state_fits, None, None)
         except Exception as error:
+            logger.debug("Compiling %s failed", part, exc_info=True)
             self._decline(part, first_line(error))
             return Program(state_fits, None, None)
         self._parts_compiled.add(part)

@@ -12,6 +12,7 @@ import optree
 import torch
 from torch import Tensor, fx
 from torch._decomp import decomposition_table
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import TensorReferenceAnalysis
@@ -23,6 +24,7 @@ TAKE_TENSORS = {
     *("add", "sub", "rsub", "mul", "div", "pow", "lerp", "addcmul", "addcdiv", "remainder", "fmod"),
     *("clamp", "clamp_min", "clamp_max", "eq", "ne", "lt", "le", "gt", "ge", "masked_fill", "fill"),
 }
+BRANCHING_DERIVATIVES = {"pow", "add", "sub", "addcmul", "addcdiv", "lerp"}
 FACTORIES = {"full", "full_like", "new_full", "scalar_tensor"}
 
 
@@ -30,13 +32,13 @@ class Scalars(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, integers: Sequence[torch.SymInt]) -> None:
-        super().__init__()
-        self._integers = {integer.node.expr: integer for integer in integers}
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._integers: dict[Any, Any] = {integer.node.expr: integer for integer in integers}
         self._tensors: dict[Any, Tensor] = {}  # by the symbol that reading each one gave
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if isinstance(op, torch._ops.OpOverload) and any(map(self._was_read, (*args, *kwargs.values()))):
+        if isinstance(op, torch._ops.OpOverload) and any(map(self.was_read, (*args, *kwargs.values()))):
             return self._with_tensors(op, args, kwargs)
         result = op(*args, **kwargs)
         if op is aten._local_scalar_dense.default and isinstance(result, torch.SymFloat):
@@ -56,24 +58,25 @@ class Scalars(TorchDispatchMode):
         tensor: Tensor = sympy_interp(_Float64Arithmetic, known, expression)
         return tensor
 
-    def _was_read(self, value: Any) -> bool:
+    def was_read(self, value: Any) -> bool:
         return isinstance(value, torch.SymFloat) and not value.node.expr.free_symbols.isdisjoint(self._tensors)
 
     def _with_tensors(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = op.overloadpacket.__name__
         if name in FACTORIES:
-            (value,) = (arg for arg in args if self._was_read(arg))
+            (value,) = (arg for arg in args if self.was_read(arg))
             zeros = op(*(0.0 if arg is value else arg for arg in args), **kwargs)
             return zeros.copy_(self.as_tensor(value))
         if name.rstrip("_") in TAKE_TENSORS and "out" not in kwargs:
-            result = self._pointwise(name.rstrip("_"), args, kwargs)
-            return args[0].copy_(result) if name.endswith("_") else result
+            return self.pointwise(name, args, kwargs)
         if op not in decomposition_table:
             raise NotImplementedError(f"{op} takes a Python float that changes between calls")
         with self:
             return decomposition_table[op](*args, **kwargs)
 
-    def _pointwise(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    def pointwise(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name.endswith("_"):
+            return args[0].copy_(self.pointwise(name[:-1], args, kwargs))
         dtype = _result_dtype(name, [arg for arg in args if isinstance(arg, Tensor)])
         # As in torch's kernels, half-precision tensors meet a number in float32.
         wide = torch.promote_types(dtype, torch.float32)
@@ -86,6 +89,21 @@ class Scalars(TorchDispatchMode):
         operands, options = optree.tree_map(widen, (list(args), kwargs))  # type: ignore[arg-type]
         result: Tensor = _apply(name, operands, options)
         return result if result.dtype == torch.bool else result.to(dtype)
+
+
+class BeforeAutograd(TorchFunctionMode):
+    """Rewrites the operations whose derivative branches on the float, which is too late once autograd has seen it."""
+
+    def __init__(self, scalars: Scalars) -> None:
+        super().__init__()
+        self._scalars = scalars
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        name = "pow" if name == "__pow__" else name
+        if name in BRANCHING_DERIVATIVES and any(map(self._scalars.was_read, (*args, *kwargs.values()))):
+            return self._scalars.pointwise(name, args, kwargs)
+        return func(*args, **kwargs)
 
 
 class _Float64Arithmetic(TensorReferenceAnalysis):

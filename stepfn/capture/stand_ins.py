@@ -14,6 +14,8 @@ from torch._dynamo.source import LocalSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, free_symbols
 
+SPARSE = "sparse tensors and sparse gradients cannot be traced"
+
 
 class StandIns:
     def __init__(self, mode: FakeTensorMode, inputs: Sequence[Any], examples: Sequence[Any]) -> None:
@@ -36,9 +38,10 @@ class StandIns:
         ]
 
     def tensor(self, real: Any, example: Any) -> Tensor:
-        if type(real) not in (Tensor, nn.Parameter) or real.layout != torch.strided or real.is_nested:
-            kind = real.layout if type(real) is Tensor else type(real).__name__
-            raise NotImplementedError(f"only plain, dense tensors can be traced, not {kind}")
+        if type(real) not in (Tensor, nn.Parameter) or real.is_nested:
+            raise NotImplementedError(f"only plain tensors can be traced, not a {type(real).__name__}")
+        if real.layout != torch.strided:
+            raise NotImplementedError(SPARSE)
         if real.is_conj() or real.is_neg():
             raise NotImplementedError("a lazily conjugated tensor cannot be traced")
         sizes = list(map(self._translate, real.shape, example.shape))

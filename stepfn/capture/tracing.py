@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .scalars import Scalars, drop_scalar_reads
+from .scalars import BeforeAutograd, Scalars, drop_scalar_reads
 from .stand_ins import StandIns
 
 
@@ -25,7 +25,7 @@ class Call(NamedTuple):
     state: tuple[Any, ...]
 
 
-class NotYet(Exception):  # noqa: N818
+class NotYet(Exception):
     """This call cannot be traced, for a reason that passes or that the eager path reports better."""
 
 
@@ -55,7 +55,7 @@ def trace(
 ) -> Trace:
     mode = FakeTensorMode(shape_env=ShapeEnv(specialize_zero_one=True), allow_non_fake_inputs=True)
     stand_ins = StandIns(mode, inputs, examples)
-    fakes = [*stand_ins.inputs, *(stand_ins.tensor(tensor, tensor) for tensor in state)]
+    fakes: list[Any] = [*stand_ins.inputs, *(stand_ins.tensor(tensor, tensor) for tensor in state)]
     fake_of = dict(zip(map(id, state), fakes[len(inputs) :]))
     fake_state: Any = optree.tree_map(lambda tensor: fake_of[id(tensor)], call.state)  # type: ignore[arg-type]
     used = [index for index, fake in enumerate(fakes) if fake is not None]
@@ -63,7 +63,7 @@ def trace(
 
     def flat(*_: Any) -> list[Any]:
         scalars = Scalars(stand_ins.integers)
-        with _Rewriting(rewrites), scalars:
+        with _Rewriting(rewrites), scalars, BeforeAutograd(scalars):
             result = call.body(fakes[: len(inputs)], *fake_state)
             outputs, assemble = _flatten_result(result, fakes, scalars)
         layouts.append(assemble)
@@ -82,7 +82,7 @@ class _Rewriting(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, rewrites: Sequence[Rewrite]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._rewrites = rewrites
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -67,7 +67,7 @@ def test_compile_true_refuses_a_graph_break_and_changes_nothing(compiled):
     model = with_batch_norm()
     step = compiled._replace(compile=True).train_step(model, sgd(model), loss_fn=branching)
     before = state_of(model)
-    with pytest.raises(StepError, match='compile=True.*\n.*compile="auto"'):
+    with pytest.raises(StepError, match=r'compile=True.*\n.*compile="auto"'):
         step(*batch())
     assert_identical(state_of(model), before)
 
@@ -187,7 +187,9 @@ def test_explain_names_the_cause_of_a_recompile(compiled):
 
 
 def test_a_loss_that_never_settles_stops_compiling(compiled, caplog):
-    twins = Twins(compiled, loss_fn=lambda model, x, y, name: cross_entropy(model, x, y) * len(name.split()), steps_down=True)
+    twins = Twins(
+        compiled, loss_fn=lambda model, x, y, name: cross_entropy(model, x, y) * len(name.split()), steps_down=True
+    )
     twins.train([(*batch(), "a " * index) for index in range(1, 16)])
     assert len(compiles(twins.step)) <= 9
     assert len(said(caplog)) == 1

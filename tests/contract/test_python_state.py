@@ -79,9 +79,10 @@ def test_a_loss_that_logs_to_a_list(setup):
         model.history.append(loss.item())
         return loss
 
-    twins = Twins(setup, loss_fn=loss_fn)
+    twins = Twins(setup, loss_fn=loss_fn, steps_down=True)
     twins.edit(lambda model, _: setattr(model, "history", []))
     twins.train(batches(16))
+    assert len(compiles(twins.step)) <= 4
     assert twins.model.history == pytest.approx(twins.hand.model.history, abs=1e-5)
 
 
