@@ -140,8 +140,10 @@ def _weights_in(aux: Any) -> list[Tensor]:
         return [aux] if isinstance(aux, nn.Parameter) else []
     if isinstance(aux, Mapping):
         aux = list(aux.values())
-    elif isinstance(aux, types.SimpleNamespace) or hasattr(aux, "loss"):
-        aux = aux if isinstance(aux, tuple) else list(getattr(aux, "__dict__", {}).values())
+    elif hasattr(aux, "__dataclass_fields__"):
+        aux = [getattr(aux, name, None) for name in aux.__dataclass_fields__]
+    elif isinstance(aux, types.SimpleNamespace) or (hasattr(aux, "loss") and not isinstance(aux, tuple)):
+        aux = list(vars(aux).values())
     return [weight for item in aux for weight in _weights_in(item)] if isinstance(aux, (tuple, list)) else []
 
 

@@ -22,7 +22,8 @@ from .workspace import Workspace
 SETTINGS = {
     "size_asserts": False,  # every input is guarded before the call
     "alignment_asserts": False,
-    "emulate_precision_casts": True,  # round half precision where eager does
+    # Round half precision where eager does. Earlier versions fail on this for the CPU.
+    "emulate_precision_casts": torch.__version__ >= "2.13",
     "triton.cudagraphs": False,
     "freezing": False,
 }

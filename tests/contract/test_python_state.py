@@ -40,7 +40,7 @@ def test_an_annealed_coefficient_takes_effect_without_recompiling(setup, use):
     coefficient, term = {"value": 0.0}, USES_OF_A_FLOAT[use]
     twins = Twins(setup, loss_fn=lambda m, x, y: cross_entropy(m, x, y) + term(m(x), coefficient["value"]))
     for index, args in enumerate(batches(16)):
-        coefficient["value"] = 0.9 - index / 20
+        coefficient["value"] = 0.91 - index / 20
         twins.train([args])
     if setup.compile:
         assert_wholly_compiled(twins.step)

@@ -231,7 +231,12 @@ def test_parameters_outside_the_optimizer_keep_their_grad(setup, reentrant):
         logits = rest(hidden) if reentrant is None else checkpoint(rest, hidden, use_reentrant=reentrant)
         return nn.functional.cross_entropy(logits, y)
 
-    twins = Twins(setup, optimizer=lambda m: optim.SGD([*m[0].parameters(), m[2].weight], 0.1), loss_fn=loss_fn)
+    twins = Twins(
+        setup,
+        optimizer=lambda m: optim.SGD([*m[0].parameters(), m[2].weight], 0.1),
+        loss_fn=loss_fn,
+        steps_down=reentrant is not None,
+    )
     for args in batches(4):
         twins.hand(*args)
         marker = critic.weight.grad = torch.ones(3, 3)
