@@ -24,6 +24,18 @@ def place(args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -
     return placed
 
 
+def copy_batch(batch: Batch) -> Batch:
+    """A copy that neither the loader nor the loss can change. Weights and other trained tensors stay themselves."""
+    copied: Batch = map_leaves(_copy, batch)
+    return copied
+
+
+def _copy(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf if leaf.requires_grad or isinstance(leaf, nn.Parameter) else leaf.clone()
+    return copy.deepcopy(leaf) if is_movable(leaf) or hasattr(leaf, "__array_interface__") else leaf
+
+
 def is_movable(leaf: Any) -> bool:
     """Whether `leaf` is data with a `to` method. Modules are the user's to place."""
     return not isinstance(leaf, (nn.Module, type)) and callable(getattr(leaf, "to", None))

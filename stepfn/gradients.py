@@ -28,14 +28,18 @@ def gradients_of(loss: Tensor, params: list[Tensor], scale: Tensor | None) -> Gr
 
 
 def backward_into(loss: Tensor, params: list[Tensor], **keywords: Any) -> None:
-    """Backpropagate into the `.grad` of `params`, and of nothing else."""
+    """Backpropagate into the `.grad` of `params`, or of torch's keyword `inputs`, and of nothing else."""
+    if keywords.get("inputs") is not None:
+        loss.backward(**keywords)
+        return
+    keywords.pop("inputs", None)
     leaves, checkpoints = _walk([loss])
     owned = set(map(id, params))
     ours = [leaf for leaf in leaves if id(leaf) in owned]
     if not ours and not checkpoints:
         raise no_gradient(loss)
     if not checkpoints:
-        torch.autograd.backward(loss, inputs=None if len(ours) == len(leaves) else ours, **keywords)
+        loss.backward(inputs=None if len(ours) == len(leaves) else ours, **keywords)
         return
     # A reentrant checkpoint forbids `inputs=`, and shows its leaves only when it is recomputed.
     set_aside: dict[Tensor, Tensor | None] = {}
@@ -49,7 +53,7 @@ def backward_into(loss: Tensor, params: list[Tensor], **keywords: Any) -> None:
 
     protect(leaves, checkpoints)
     try:
-        torch.autograd.backward(loss, **keywords)
+        loss.backward(**keywords)
     finally:
         for leaf, grad in set_aside.items():
             leaf.grad = grad

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Dict, Iterator, Optional
+from typing import Any, Dict, Iterable, Iterator, Optional
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +15,22 @@ FOREACH_TAKES_TENSORS = "Tensor" in torch.ops.aten._foreach_mul_.overloads()
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
+def is_being_traced(tensor: Tensor) -> bool:
+    return type(tensor).__name__ == "FakeTensor"
+
+
+def is_free_to_read(tensor: Tensor) -> bool:
+    return tensor.device.type == "cpu" and not is_being_traced(tensor)
+
+
+def edit_stamp(tensors: Iterable[Tensor]) -> list[tuple[int, int]]:
+    """Differs after any of the tensors is replaced, or edited in place other than through `.data`."""
+    return [(id(tensor), tensor._version) for tensor in tensors]
+
+
 def joint_norm(tensors: list[Tensor]) -> Tensor:
-    if type(tensors[0]).__name__ == "FakeTensor" and tensors[0].device.type == "cpu":
-        # Being traced: the compiler fuses these sums into the kernels that make the tensors.
+    if is_being_traced(tensors[0]) and tensors[0].device.type == "cpu":
+        # The compiler fuses these sums into the kernels that make the tensors.
         squares = [tensor.abs().square().sum() for tensor in tensors]
         return sum(squares[1:], squares[0]).sqrt()
     norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)))

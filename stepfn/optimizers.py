@@ -32,7 +32,7 @@ class Owned:
 
     def __init__(self, optimizers: Sequence[Optimizer], model: nn.Module) -> None:
         self.params = owned_parameters(optimizers)
-        check_ownership(self.params, model)
+        self.names = check_ownership(self.params, model)
         self.position = {id(param): index for index, param in enumerate(self.params)}
 
     def refreshed(self, optimizers: Sequence[Optimizer], model: nn.Module) -> Owned:
@@ -41,7 +41,8 @@ class Owned:
         return self if unchanged else Owned(optimizers, model)
 
 
-def check_ownership(params: list[Tensor], model: nn.Module) -> None:
+def check_ownership(params: list[Tensor], model: nn.Module) -> dict[Tensor, str]:
+    """The name of each parameter; a tied one has the first."""
     names = {id(param): name for name, param in model.named_parameters()}
     seen = set()
     for param in params:
@@ -57,6 +58,7 @@ def check_ownership(params: list[Tensor], model: nn.Module) -> None:
                 "`optimizer`. Give each parameter to one group of one optimizer."
             )
         seen.add(id(param))
+    return {param: names[id(param)] for param in params}
 
 
 def check_schedulers(scheduler: Any, optimizers: Sequence[Optimizer]) -> tuple[LRScheduler, ...]:

@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from .counts import CountFn
 from .hooks import HookLists
 from .losses import Forward
+from .rules import GradRule
 from .update import Policy
 
 
@@ -19,5 +20,7 @@ class Recipe(NamedTuple):
     optimizers: tuple[Optimizer, ...]
     schedulers: tuple[LRScheduler, ...]
     count_fn: CountFn | None
+    grad_rule: GradRule | None
+    passes_closure: bool
     hooks: HookLists
     policy: Policy

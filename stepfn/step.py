@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from functools import partial
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple
 
 from torch import Tensor
 
-from . import buffers
+from . import buffers, internals
 from .backends import Backend
 from .batches import Batch
+from .closures import ClosureDriver
 from .compilation import CompileMode
-from .counts import COUNT_FN_ADVICE, Count, count_items, first_dimensions, is_zero_on_host
+from .counts import COUNT_FN_ADVICE, Count, count_items, first_dimensions
 from .errors import StepError
-from .gradients import gradients_of, lent, take_gradients
-from .hooks import Hook, HookEvent, emit
+from .gradients import Gradients, take_gradients
+from .hooks import emit
 from .lifecycle import Step
-from .optimizers import Owned, advance, step_eagerly
-from .outputs import detached, detached_tensor
+from .optimizers import advance, step_eagerly
+from .passes import Passes, Recorded, Window
 from .recipe import Recipe
+from .rules import apply_rule
 from .skips import Alarm, initial_health
-from .update import Closing, Outcome, Pass, apply_update, grad_scale, unscale_
+from .update import Closing, Outcome, apply_update, grad_scale, unscale_
 from .window import Mean, merge
 
 
@@ -45,31 +48,26 @@ class StepOutput(NamedTuple):
     skipped: Tensor | None = None
 
 
-class OpenWindow(NamedTuple):
-    mean: Mean
-    micro_batches: int
-    last_loss: Tensor
-    buffers_before: buffers.Snapshot
-
-
 class TrainStep(Step):
     """Call it with one micro-batch. Built by `make_train_step`.
 
-    A call changes the step only once its loss, backward and gradient hooks have all returned, so one that raises
+    A call changes the step only once its loss, backward, rule and gradient hooks have all returned, so one that raises
     leaves the open window as it was.
     """
 
     def __init__(self, recipe: Recipe, backend: Backend, compile: CompileMode) -> None:
         super().__init__(recipe.forward, backend, compile, f", accumulate={recipe.policy.accumulate}")
         self._recipe = recipe
-        self._owned = Owned(recipe.optimizers, recipe.forward.model)
+        self._passes = Passes(recipe, backend, self._compilation)
         self._health = initial_health(backend.device, scaled=recipe.forward.precision == "fp16")
         self._alarm = Alarm(backend.device)
-        self._window: OpenWindow | None = None
+        self._window: Window | None = None
         self._windows_closed = 0
-        self._in_gradient_hook = False
-        if recipe.hooks.after_backward or recipe.hooks.before_update:
-            self._compilation.report.remark("Hooks that see gradients run between backward and the update.")
+        self._closures = ClosureDriver(recipe.optimizers[0], recipe.policy) if recipe.passes_closure else None
+        self._replays = recipe.grad_rule is not None or recipe.passes_closure
+        self._split = _why_split(recipe)
+        if self._split is not None and compile is not False:
+            self._compilation.report.remark(f"The update is apart from backward, since {self._split}.")
 
     @property
     def pending(self) -> int:
@@ -78,27 +76,20 @@ class TrainStep(Step):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> StepOutput:
         self._prepare()
-        recipe, earlier = self._recipe, self._window
         batch = self._place(args, kwargs)
-        count = self._count(batch)
-        saved = earlier.buffers_before if earlier else self._save_buffers()
-        micro_batches = self.pending + 1
-        closes = micro_batches == recipe.policy.accumulate
-        mean = earlier.mean if earlier else None
-
-        result = self._forward_backward(batch, count, Closing(mean, count) if closes else None)
-        if result.outcome is not None:
-            return self._finish(result.loss, result.aux, micro_batches, saved, result.outcome)
-        mean = merge(mean, Mean(result.loss.clone(), result.grads, count))
-        window = OpenWindow(mean, micro_batches, result.loss, saved)
-        if recipe.hooks.after_backward:
-            scale = grad_scale(self._health, recipe.policy)
-            self._show_gradients(recipe.hooks.after_backward, window, grad_scale=1.0 if scale is None else scale)
-        if closes:
-            return self._close_window(window, result.aux, routine=result.routine)
-        self._window = window
-        self._backend.barrier()
-        return StepOutput(result.loss, result.aux, closed_window=False)
+        items = self._count(batch)
+        self._compilation.next_call()
+        if not self._replays:
+            starts = self._window is None and self._recipe.policy.skip_nonfinite
+            return self._add(batch, items, buffers.snapshot(self._recipe.forward.model) if starts else [], ())
+        saved = buffers.snapshot(self._recipe.forward.model)
+        windows_closed = self._windows_closed
+        try:
+            return self._add(batch, items, saved, (self._passes.record(batch, items),))
+        except BaseException:
+            if self._windows_closed == windows_closed:  # a replay could not repeat this call's effect on them
+                buffers.restore(saved)
+            raise
 
     def flush(self) -> StepOutput | None:
         """Close a short window. `None` if nothing is pending."""
@@ -106,7 +97,7 @@ class TrainStep(Step):
         window = self._window
         if window is None:
             return None
-        if self._recipe.hooks.before_update:  # the window must survive a hook that raises
+        if self._recipe.hooks.before_update or self._replays:  # the window must survive user code that raises
             copies = {param: grad.clone() for param, grad in window.mean.grads.items()}
             window = window._replace(mean=window.mean._replace(grads=copies))
         return self._close_window(window, aux=None, routine=False)
@@ -124,10 +115,11 @@ class TrainStep(Step):
 
     def _prepare(self) -> None:
         self._check_usable()
-        if self._in_gradient_hook:
-            raise StepError("A step cannot be called or flushed from its own gradient hook. Do that from the loop.")
-        self._owned = self._owned.refreshed(self._recipe.optimizers, self._recipe.forward.model)
-        take_gradients(self._owned.params)  # leftovers do not count
+        passes = self._passes
+        if passes.in_user_code:
+            raise StepError("A step cannot be called or flushed from its own gradient hook or rule. Do it in the loop.")
+        passes.owned = passes.owned.refreshed(self._recipe.optimizers, self._recipe.forward.model)
+        take_gradients(passes.owned.params)  # leftovers do not count
 
     def _count(self, batch: Batch) -> Count:
         count = count_items(self._recipe.count_fn, batch)
@@ -138,66 +130,93 @@ class TrainStep(Step):
             )
         return 1 if count is None else count
 
-    def _save_buffers(self) -> buffers.Snapshot:
-        return buffers.snapshot(self._recipe.forward.model) if self._recipe.policy.skip_nonfinite else []
+    def _add(self, batch: Batch, items: Count, saved: buffers.Snapshot, recorded: tuple[Recorded, ...]) -> StepOutput:
+        """Add a micro-batch to the window. `saved` are the buffers before it."""
+        earlier, mean, size = self._window, None, 1
+        if earlier is not None:
+            mean, size = earlier.mean, earlier.micro_batches + 1
+            saved, recorded = earlier.buffers_before, earlier.recorded + recorded
+        closes = size == self._recipe.policy.accumulate
+        closing = Closing(mean, items) if closes and self._split is None else None
+        result = self._passes.run(batch, items, self._health, closing)
+        if result.outcome is not None:
+            return self._finish(result.loss, result.aux, size, saved, result.outcome)
+        mean = merge(mean, Mean(result.loss.clone(), result.grads, items))
+        window = Window(self._windows_closed, mean, size, result.loss, saved, recorded)
+        self._passes.after_backward(window, self._health)
+        if closes:
+            return self._close_window(window, result.aux, result.routine)
+        self._window = window
+        self._backend.barrier()
+        return StepOutput(result.loss, result.aux, closed_window=False)
 
-    def _forward_backward(self, batch: Batch, count: Count, closing: Closing | None) -> Pass:
-        """Run the micro-batch. Given `closing`, a compiled graph may go on to make the update."""
-        recipe, empty = self._recipe, is_zero_on_host(count)
-        captured = self._compilation.next_call()
-        result = None
-        if captured is not None and not empty:
-            if recipe.hooks.after_backward or recipe.hooks.before_update:
-                closing = None
-            result = captured.train(batch, recipe, self._owned, self._health, closing)
-        if result is not None and (result.grads or result.outcome is not None):
-            return result
-        loss, aux = recipe.forward(*batch) if result is None else (result.loss, result.aux)
-        aux = detached(aux) if result is None else aux
-        grads = {} if empty else gradients_of(loss, self._owned.params, grad_scale(self._health, recipe.policy))
-        routine = result is not None or (captured is not None and not empty and captured.ran_eagerly())
-        return Pass(detached_tensor(loss), aux, grads, routine=routine)
+    def _close_window(self, window: Window, aux: Any, routine: bool) -> StepOutput:
+        recipe, passes, health, mean = self._recipe, self._passes, self._health, window.mean
+        pass_indices = itertools.count(1)
 
-    def _close_window(self, window: OpenWindow, aux: Any, routine: bool) -> StepOutput:
-        recipe, mean = self._recipe, window.mean
-        unscale_(mean.grads, grad_scale(self._health, recipe.policy))
-        if recipe.hooks.before_update:
-            self._show_gradients(recipe.hooks.before_update, window, window_loss=mean.loss)
-        self._window = None  # clipping and the optimizer use up its gradients
+        def replay(weights: Gradients | None = None) -> Mean:
+            return passes.replay(window, health, next(pass_indices), weights or {})
+
+        unscale_(mean.grads, grad_scale(health, recipe.policy))
+        tainted = self._apply_rule(mean, replay)
+        edited = self._before_update(window)
         captured, outcome = self._compilation.captured, None
+        if self._closures is not None:
+            if captured is not None:
+                self._compilation.report.decline("the update", f"{self._split}")
+            with passes.user_code():
+                optimize = partial(self._closures.step, passes.owned.params, mean, replay, edited)
+                outcome = apply_update(mean, health, recipe.policy, optimize)
+        self._window = None  # clipping and the optimizer use up its gradients
         # A one-off update is not worth a compile, unless running it eagerly would wait for an accelerator.
-        if captured is not None and mean.grads and (routine or self._backend.device.type != "cpu"):
-            outcome = captured.update(mean, recipe, self._owned, self._health)
+        if outcome is None and captured is not None and mean.grads and (routine or self._backend.device.type != "cpu"):
+            outcome = captured.update(mean, recipe, passes.owned, health, tainted)
         if outcome is None:
-            outcome = apply_update(mean, self._health, recipe.policy, partial(step_eagerly, recipe.optimizers))
+            outcome = apply_update(mean, health, recipe.policy, partial(step_eagerly, recipe.optimizers), tainted)
         return self._finish(window.last_loss, aux, window.micro_batches, window.buffers_before, outcome)
 
-    def _finish(
-        self, loss: Tensor, aux: Any, micro_batches: int, saved: buffers.Snapshot, outcome: Outcome
-    ) -> StepOutput:
+    def _apply_rule(self, mean: Mean, replay: Callable[[Gradients], Mean]) -> Tensor | None:
+        """Replace the gradients by the rule's. Returns whether one of its passes was not finite."""
+        rule, check_finite = self._recipe.grad_rule, self._recipe.policy.skip_nonfinite
+        if rule is None or not mean.grads:
+            return None
+        with self._passes.user_code():
+            names = self._passes.owned.names
+            grads, tainted = apply_rule(rule, names, mean.grads, lambda other: replay(other).grads, check_finite)
+        mean.grads.update(grads)
+        return tainted
+
+    def _before_update(self, window: Window) -> bool:
+        """Run the hooks. Returns whether they edited the gradients."""
+        hooks, grads = self._recipe.hooks.before_update, window.mean.grads
+        if not hooks:
+            return False
+        held = list(grads.values())  # so that no new tensor can take the identity of an old one
+        stamp = sorted(internals.edit_stamp(held))
+        self._passes.show_gradients(hooks, window, window_loss=window.mean.loss)
+        return stamp != sorted(internals.edit_stamp(grads.values()))
+
+    def _finish(self, loss: Tensor, aux: Any, size: int, saved: buffers.Snapshot, outcome: Outcome) -> StepOutput:
         window_loss, grad_norm, skipped, self._health = outcome
         self._window = None
         buffers.restore_if(skipped, saved)
-        index = self._windows_closed
+        number = self._windows_closed
         self._windows_closed += 1
         advance(self._recipe.schedulers)
         self._backend.barrier()
         if self._recipe.hooks.after_update:
-            event = self._event(
-                loss, micro_batches, index, window_loss=window_loss, grad_norm=grad_norm, skipped=skipped
-            )
-            emit(self._recipe.hooks.after_update, event)
+            details = {"window_loss": window_loss, "grad_norm": grad_norm, "skipped": skipped}
+            emit(self._recipe.hooks.after_update, self._passes.event(loss, size, number, **details))
         self._alarm.check(self._health, self._windows_closed)
         return StepOutput(loss, aux, True, window_loss, grad_norm, skipped)
 
-    def _show_gradients(self, hooks: Sequence[Hook], window: OpenWindow, **details: Any) -> None:
-        event = self._event(window.last_loss, window.micro_batches, self._windows_closed, **details)
-        self._in_gradient_hook = True
-        try:
-            with lent(window.mean.grads, self._owned.params):
-                emit(hooks, event)
-        finally:
-            self._in_gradient_hook = False
 
-    def _event(self, loss: Tensor, micro_batches: int, index: int, **details: Any) -> HookEvent:
-        return HookEvent(self._recipe.forward.model, self._recipe.optimizer, loss, micro_batches - 1, index, **details)
+def _why_split(recipe: Recipe) -> str | None:
+    """What must run in Python between the last backward and the update."""
+    if recipe.hooks.after_backward or recipe.hooks.before_update:
+        return "hooks see the gradients in between"
+    if recipe.passes_closure:
+        return f"{type(recipe.optimizers[0]).__name__} is given a closure"
+    if recipe.grad_rule is not None and recipe.policy.accumulate > 1:
+        return "the rule replays the window one micro-batch at a time"
+    return None

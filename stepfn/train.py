@@ -10,14 +10,16 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from .backends import BackendSpec, resolve
+from .closures import wants_closure
 from .compilation import CompileMode, check_compile
 from .counts import CountFn
-from .errors import StepError, check_callable, check_choice, check_number, check_positive_int
+from .errors import StepError, bad_argument, check_callable, check_choice, check_number, check_positive_int
 from .hooks import Hooks, gather_hooks
 from .losses import LossFn, check_model_and_loss, make_forward
 from .optimizers import check_optimizers, check_schedulers, owned_parameters
 from .precision import Precision
 from .recipe import Recipe
+from .rules import GradRule, sam
 from .step import TrainStep
 from .update import Policy
 
@@ -30,6 +32,7 @@ def make_train_step(
     *,
     loss_fn: LossFn | None = None,
     count_fn: CountFn | None = None,
+    grad_rule: GradRule | None = None,
     precision: Precision = "fp32",
     clip_norm: float | None = None,
     scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
@@ -47,6 +50,7 @@ def make_train_step(
         loss_fn: `loss_fn(model, *args, **kwargs)`, or `None` to call the model. It returns a mean loss, a tuple that
             starts with one, or a mapping or object with a `loss` entry.
         count_fn: `count_fn(*args, **kwargs)`: how many items the loss is the mean of. By default, the batch size.
+        grad_rule: `rule(params, grads, grad_at)`, which returns the gradients to apply, such as `sam()`.
         precision: `"fp32"` for the model's own dtypes, or `"bf16"` or `"fp16"` for autocast.
         clip_norm: The largest L2 norm of a window's whole gradient.
         scheduler: One or several, advanced once per window.
@@ -60,6 +64,9 @@ def make_train_step(
     """
     check_model_and_loss(model, loss_fn)
     check_callable("count_fn", count_fn)
+    check_callable("grad_rule", grad_rule)
+    if grad_rule is sam:  # type: ignore[comparison-overlap]
+        raise bad_argument("grad_rule", grad_rule, "call it, as in `grad_rule=sam(rho=0.05)`")
     check_choice("skip_nonfinite", skip_nonfinite, ("auto", True, False))
     check_compile(compile)
     optimizers = check_optimizers(optimizer, model)
@@ -70,6 +77,8 @@ def make_train_step(
         optimizers=optimizers,
         schedulers=check_schedulers(scheduler, optimizers),
         count_fn=count_fn,
+        grad_rule=grad_rule,
+        passes_closure=wants_closure(optimizers, has_rule=grad_rule is not None),
         hooks=gather_hooks(hooks),
         policy=Policy(
             accumulate=check_positive_int("accumulate", accumulate),

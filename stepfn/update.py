@@ -15,7 +15,8 @@ from .skips import Health, next_health
 from .window import Mean, at_least_float32
 
 # Applies the gradients unless the second argument is true. `None` there means that nothing can be skipped.
-Optimize = Callable[[Gradients, Optional[Tensor]], None]
+# It may return true, if it met a non-finite gradient of its own and undid its work.
+Optimize = Callable[[Gradients, Optional[Tensor]], Optional[Tensor]]
 
 
 class Policy(NamedTuple):
@@ -72,14 +73,24 @@ def clip_(grads: list[Tensor], norm: Tensor, clip_norm: float) -> None:
     internals.scale_all_(grads, (clip_norm / (norm + 1e-6)).clamp(max=1.0))
 
 
-def apply_update(window: Mean, health: Health, policy: Policy, optimize: Optimize) -> Outcome:
-    """Update from a window whose gradients are unscaled."""
+def is_nonfinite(norm: Tensor) -> Tensor:
+    return ~(norm < torch.inf)
+
+
+def apply_update(
+    window: Mean, health: Health, policy: Policy, optimize: Optimize, tainted: Tensor | None = None
+) -> Outcome:
+    """Update from a window whose gradients are unscaled. `tainted`: one of a rule's passes was not finite."""
     grads = list(window.grads.values())
     norm = global_norm(grads) if grads else torch.zeros_like(window.loss, dtype=torch.float32)
-    nonfinite = ~(norm < torch.inf) if policy.skip_nonfinite else torch.zeros_like(norm, dtype=torch.bool)
+    nonfinite = is_nonfinite(norm) if policy.skip_nonfinite else torch.zeros_like(norm, dtype=torch.bool)
+    if tainted is not None:
+        nonfinite = nonfinite | tainted
     may_be_empty = isinstance(window.items, Tensor) or window.items == 0
     skipped = nonfinite | (window.items <= 0) if may_be_empty else nonfinite
     if policy.clip_norm is not None:
         clip_(grads, norm, policy.clip_norm)
-    optimize(window.grads, skipped if policy.skip_nonfinite or may_be_empty else None)
+    undone = optimize(window.grads, skipped if policy.skip_nonfinite or may_be_empty else None)
+    if undone is not None:
+        nonfinite = skipped = undone
     return Outcome(window.loss, norm, skipped, next_health(health, window.loss, nonfinite, skipped))

@@ -59,6 +59,11 @@ def compiled(request):
     return request.param
 
 
+@pytest.fixture(params=setups([False]))
+def backend(request):
+    return request.param.backend
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from typing import TYPE_CHECKING, Sequence
+from typing import TYPE_CHECKING, Any, Sequence
 
 import torch
 from torch import nn
@@ -24,6 +24,13 @@ class Backend(abc.ABC):
 
     def place(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         move(model, optimizers, self.device)
+
+    def random_state(self) -> Any:
+        """The state of the device's own random stream, if it has one."""
+        return None if self.device.type == "cpu" else getattr(torch, self.device.type).get_rng_state(self.device)
+
+    def set_random_state(self, state: Any) -> None:
+        getattr(torch, self.device.type).set_rng_state(state, self.device)
 
     @abc.abstractmethod
     def barrier(self) -> None:

@@ -13,10 +13,13 @@ from torch import Tensor, fx
 
 from ..counts import Count
 from ..gradients import Gradients
+from ..rules import apply_rule
 from ..skips import Health
 from ..update import Outcome, Policy, apply_update, grad_scale, unscale_
 from ..window import Mean, merge
+from .draws import SharedDraws
 from .optimizers import Layout, traced_step
+from .rules import CapturedRule
 from .stand_ins import SPARSE
 from .tracing import NotYet
 
@@ -67,6 +70,45 @@ def whole_step(
     return outputs, apply_update(mean, health, policy, partial(traced_step, layout, params, states, scheduled))
 
 
+def whole_step_with_rule(
+    module: fx.GraphModule,
+    slots: Slots,
+    policy: Policy,
+    layout: Layout,
+    rule: CapturedRule,
+    inputs: list[Any],
+    params: list[Tensor],
+    health: Health,
+    states: list[dict[str, Any]],
+    scheduled: Tensor,
+    earlier: None,
+    items: Tensor | None,
+) -> tuple[list[Any], Outcome]:
+    """A window of one micro-batch. `inputs` are the loss graph's, then the rule's."""
+    inputs, extras = inputs[: len(slots)], inputs[len(slots) :]
+    scale, draws = grad_scale(health, policy), SharedDraws()
+    untouched = _copies(inputs)  # buffers as the first pass finds them
+
+    def gradient(inputs: list[Any], weights: list[Tensor], draws: SharedDraws) -> tuple[list[Any], Mean]:
+        with draws:
+            outputs, grads = _differentiate(module, slots, inputs, weights, scale)
+        grads = {param: grads[weight] for param, weight in zip(params, weights) if weight in grads}
+        mean = merge(None, Mean(outputs[0], grads, _count(items)))
+        unscale_(mean.grads, scale)
+        return outputs, mean
+
+    def replay(others: Gradients) -> Gradients:
+        weights = [others[param].requires_grad_() if param in others else param for param in params]
+        with torch.enable_grad():
+            return gradient(_copies(untouched), weights, draws.rewind())[1].grads
+
+    outputs, mean = gradient(inputs, params, draws)
+    names = {param: name for param, name in zip(params, rule.names) if name is not None}
+    grads, tainted = apply_rule(rule.bound(extras), names, mean.grads, replay, policy.skip_nonfinite)
+    optimize = partial(traced_step, layout, params, states, scheduled)
+    return outputs, apply_update(mean._replace(grads=grads), health, policy, optimize, tainted)
+
+
 def update_only(
     policy: Policy,
     layout: Layout,
@@ -76,11 +118,12 @@ def update_only(
     states: list[dict[str, Any]],
     scheduled: Tensor,
     window: FlatMean,
+    tainted: Tensor | None,
 ) -> Outcome:
     mean = _mean(window, params)
     # Copies cost nothing here, and spare the graph from writing the clipped gradients back.
     mean = mean._replace(grads={param: grad.clone() for param, grad in mean.grads.items()})
-    return apply_update(mean, health, policy, partial(traced_step, layout, params, states, scheduled))
+    return apply_update(mean, health, policy, partial(traced_step, layout, params, states, scheduled), tainted)
 
 
 def _differentiate(
@@ -106,6 +149,10 @@ def _differentiate(
     if not grads:
         raise NotYet("the loss has no gradient")
     return handed_out, grads
+
+
+def _copies(inputs: list[Any]) -> list[Any]:
+    return [value.clone() if isinstance(value, Tensor) and not value.requires_grad else value for value in inputs]
 
 
 def _handed_out(outputs: Sequence[Any], inputs: list[Any]) -> list[Any]:

@@ -22,10 +22,12 @@ from ..update import Closing, Outcome, Pass
 from ..window import Mean
 from . import bodies
 from .bodies import FlatMean
-from .frontend import LossGraph, Traced
-from .graphs import LossGraphs
+from .frontend import CapturedGraph
+from .graphs import LossGraphs, Traced
 from .optimizers import Described, Describer, obstacle
 from .programs import GraphCompiler, Programs
+from .rules import PART as RULE
+from .rules import CapturedRule, RuleGraphs
 from .tracing import Call
 
 WHOLE_STEP = "the whole step (forward, backward and update)"
@@ -45,7 +47,8 @@ class Captured:
         self._decline = partial(_decline, report, required)
         self._describe = Describer(compiler.device)
         self._updates = Programs(compiler, report, self._decline)
-        self._programs: dict[LossGraph, Programs] = {}
+        self._programs: dict[tuple[CapturedGraph, ...], Programs] = {}
+        self._rules: RuleGraphs | None = None
 
     def ran_eagerly(self) -> bool:
         """Note that a call which was left to the eager path has worked. Returns whether that is now the rule."""
@@ -57,7 +60,12 @@ class Captured:
         return None if result is None else (detached_tensor(result[0]), result[1])
 
     def train(self, batch: Batch, recipe: Recipe, owned: Owned, health: Health, closing: Closing | None) -> Pass | None:
-        result = self._run_loss(batch, partial(self._train_graph, recipe, owned, health, closing))
+        rule = None
+        if closing is not None and recipe.grad_rule is not None:
+            self._rules = self._rules or RuleGraphs(recipe.grad_rule, self._report)
+            rule = self._rules.current(owned)
+            closing = closing if rule else None
+        result = self._run_loss(batch, partial(self._train_graph, recipe, owned, health, closing, rule))
         if result is None:
             return None
         loss, aux, made = result
@@ -65,31 +73,39 @@ class Captured:
             return Pass(loss, aux, {}, made)
         return Pass(loss, aux, {param: grad for param, grad in zip(owned.params, made or ()) if grad is not None})
 
-    def update(self, mean: Mean, recipe: Recipe, owned: Owned, health: Health) -> Outcome | None:
+    def update(
+        self, mean: Mean, recipe: Recipe, owned: Owned, health: Health, tainted: Tensor | None
+    ) -> Outcome | None:
         optimizers = self._optimizers(recipe)
         if optimizers is None:
             return None
         window = self._flat(mean, owned, weighted=False)
         outcome: Outcome | None = self._updates.run(
             UPDATE,
-            (optimizers.key, window.key()),
+            (optimizers.key, window.key(), tainted is None),
             (),
-            [*owned.params, *health.tensors(), *optimizers.tensors, *window.tensors()],
+            [
+                *owned.params,
+                *health.tensors(),
+                *optimizers.tensors,
+                *window.tensors(),
+                *(() if tainted is None else (tainted,)),
+            ],
             lambda: Call(
                 partial(bodies.update_only, recipe.policy, optimizers.layout),
-                (owned.params, health, optimizers.states, optimizers.scheduled, window),
+                (owned.params, health, optimizers.states, optimizers.scheduled, window, tainted),
             ),
         )
         return outcome
 
     def _run_loss(
-        self, batch: Batch, run_graph: Callable[[LossGraph, Sequence[Any]], Ran | None]
+        self, batch: Batch, run_graph: Callable[[CapturedGraph, Sequence[Any]], Ran | None]
     ) -> tuple[Tensor, Any, Any] | None:
         """The loss, the aux, and what else `run_graph` made. If it declines, the captured graph runs as it is."""
         ran: Ran = ([], None)
         given: Sequence[Any] = ()
 
-        def execute(graph: LossGraph, inputs: Sequence[Any]) -> Sequence[Any]:
+        def execute(graph: CapturedGraph, inputs: Sequence[Any]) -> Sequence[Any]:
             nonlocal ran, given
             result = run_graph(graph, inputs)
             if result is None:
@@ -102,7 +118,7 @@ class Captured:
             return None
         return traced.loss, None if traced.aux is None else _aux(traced, ran[0], given), ran[1]
 
-    def _evaluate_graph(self, graph: LossGraph, inputs: Sequence[Any]) -> Ran | None:
+    def _evaluate_graph(self, graph: CapturedGraph, inputs: Sequence[Any]) -> Ran | None:
         ran: Ran | None = self._programs_of(graph).run(
             FORWARD, FORWARD, inputs, [], lambda: Call(partial(bodies.forward_only, graph.module), ())
         )
@@ -114,33 +130,37 @@ class Captured:
         owned: Owned,
         health: Health,
         closing: Closing | None,
-        graph: LossGraph,
+        rule: CapturedRule | None,
+        graph: CapturedGraph,
         inputs: Sequence[Any],
     ) -> Ran | None:
         reason = _needs_autograd(inputs)
         if reason is not None:
             self._decline(GRADIENT, reason)
             return None
-        programs = self._programs_of(graph)
         slots = tuple(map(owned.position.get, map(id, inputs)))
         others = [value if slot is None else None for value, slot in zip(inputs, slots)]
         state = [*owned.params, *health.tensors()]
+        if rule is not None and not graph.pure:
+            self._decline(RULE, "the loss changes Python state, so it must really be called for each pass")
+            closing = None
         optimizers = None if closing is None else self._optimizers(recipe)
         ran: Ran | None = None
         if closing is not None and optimizers is not None:
             earlier, items = self._window(closing, owned)
             window = [*(earlier.tensors() if earlier else ()), *(() if items is None else (items,))]
-            ran = programs.run(
+            fixed = (graph.module, slots, recipe.policy, optimizers.layout)
+            ran = (self._programs_of(graph, rule.graph) if rule else self._programs_of(graph)).run(
                 WHOLE_STEP,
-                (slots, optimizers.key, earlier and earlier.key(), len(window)),
-                others,
+                (slots, optimizers.key, earlier and earlier.key(), len(window), rule and (rule.names, rule.roles)),
+                others + rule.extras if rule else others,
                 [*state, *optimizers.tensors, *window],
                 lambda: Call(
-                    partial(bodies.whole_step, graph.module, slots, recipe.policy, optimizers.layout),
+                    partial(bodies.whole_step_with_rule, *fixed, rule) if rule else partial(bodies.whole_step, *fixed),
                     (owned.params, health, optimizers.states, optimizers.scheduled, earlier, items),
                 ),
             )
-        return ran or programs.run(
+        return ran or self._programs_of(graph).run(
             GRADIENT,
             (slots, len(state)),
             others,
@@ -171,10 +191,13 @@ class Captured:
             return count
         return torch.scalar_tensor(count, dtype=self._describe.dtype, device=self._compiler.device)
 
-    def _programs_of(self, graph: LossGraph) -> Programs:
-        if graph not in self._programs:
-            self._programs[graph] = Programs(self._compiler, self._report, self._decline, graph.examples, graph.cause)
-        return self._programs[graph]
+    def _programs_of(self, *graphs: CapturedGraph) -> Programs:
+        programs = self._programs.get(graphs)
+        if programs is None:
+            examples = [example for graph in graphs for example in graph.examples]
+            cause = graphs[-1].cause or graphs[0].cause
+            programs = self._programs[graphs] = Programs(self._compiler, self._report, self._decline, examples, cause)
+        return programs
 
 
 def _decline(report: Report, required: bool, part: str, reason: str) -> None:

@@ -8,6 +8,7 @@ import optree
 import torch
 from torch import Tensor
 
+from .draws import draws
 from .opaque import is_in_place, ordered_twin, twin
 from .tracing import Rewrite
 
@@ -26,7 +27,9 @@ class ExactOps(Rewrite):
         self._last_draw: Tensor | None = None
 
     def __call__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if _draws(op):
+        if draws(op, args, kwargs):
+            if op._schema.is_mutable and not is_in_place(op):
+                raise NotImplementedError(f"{op} draws random numbers into one of its arguments")
             result = ordered_twin(op)(self._last_draw, *args, **kwargs)
             self._last_draw = optree.tree_leaves(result)[-1]
         elif op.namespace == "aten" and op.overloadpacket.__name__.rstrip("_") in INDEXING and _is_plain(op, args):
@@ -37,15 +40,6 @@ class ExactOps(Rewrite):
 
     def keep_alive(self) -> list[Tensor]:
         return [] if self._last_draw is None else [self._last_draw]
-
-
-def _draws(op: Any) -> bool:
-    # The CPU's fused attention is tagged as random, but takes no dropout.
-    if torch.Tag.nondeterministic_seeded not in op.tags or "attention" in op.name():
-        return False
-    if op._schema.is_mutable and not is_in_place(op):
-        raise NotImplementedError(f"{op} draws random numbers into one of its arguments")
-    return True
 
 
 def _is_plain(op: Any, args: tuple[Any, ...]) -> bool:

@@ -1,4 +1,4 @@
-"""Capturing the loss with Dynamo, in caches that belong to one step."""
+"""Capturing a function with Dynamo, in caches that belong to one step."""
 
 from __future__ import annotations
 
@@ -7,16 +7,15 @@ import itertools
 import logging
 import re
 import types
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Optional, Sequence
 
 import torch
 import torch._dynamo
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo import config as dynamo_config
+from torch._dynamo.symbolic_convert import InstructionTranslator
 
-from ..batches import Batch
-from ..losses import Forward
 from ..report import first_line
 
 # Dynamo's defaults trade safety for speed. These settings hold only while it captures.
@@ -37,26 +36,24 @@ _serial_numbers = itertools.count()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class LossGraph:
-    """One capture of the loss. `module` returns the loss, then whatever Dynamo needs to finish the call."""
+class CapturedGraph:
+    """One capture. `module` returns the values passed to `mark`, then whatever Dynamo needs to finish the call."""
 
     module: fx.GraphModule
+    outputs: int
     examples: list[Any]  # Dynamo's stand-in for each input; it shows which sizes may vary
     cause: str | None  # why an earlier capture would not do
+    pure: bool  # whether running the graph is all that the Python code does
 
 
 # Runs a graph on its inputs and returns its outputs.
-Execute = Callable[[LossGraph, Sequence[Any]], Sequence[Any]]
-
-
-class Traced(NamedTuple):
-    loss: Tensor
-    aux: Any
-    weights_in_aux: list[tuple[Tensor, Tensor]]  # each with a copy from before the update
+Execute = Callable[[CapturedGraph, Sequence[Any]], Sequence[Any]]
+# Gives a reason to refuse a graph, if there is one.
+Objection = Callable[[CapturedGraph], Optional[str]]
 
 
 class CaptureError(Exception):
-    """Dynamo could not capture the loss. None of it has run."""
+    """Dynamo could not capture the function. None of it has run."""
 
 
 @dataclasses.dataclass
@@ -64,41 +61,51 @@ class _Call:
     """How the graph learns what the current call wants. Dynamo keeps this for good, so it is emptied after each."""
 
     execute: Execute | None = None
+    objection: Objection | None = None
+    refusal: str | None = None
     cause: str | None = None
     started: bool = False
 
 
 class Frontend:
-    """Two caches: one for the usual shapes, whose graphs stay specialised, and one for all others."""
+    """Captures `entry`, which calls `mark` once and returns a tuple, or returns `None` if it is not being captured.
 
-    def __init__(self, forward: Forward) -> None:
-        self._forward = forward
+    It has two caches: one for the usual shapes, whose graphs stay specialised, and one for all others.
+    """
+
+    def __init__(self, entry: Callable[..., Any]) -> None:
         self._call = _Call()
         self._backend = _make_backend(self._call)
         # Dynamo caches by code object, and remembers by name what has varied. So the second starts out dynamic.
-        name = f"stepfn_loss_{next(_serial_numbers)}"
-        self._entries = [_copy_function(_entry, name) for _ in range(2)]
+        name = f"stepfn_{next(_serial_numbers)}"
+        self._entries = [_copy_function(entry, name) for _ in range(2)]
 
     @property
     def last_cause(self) -> str | None:
         return self._call.cause
 
-    def run_cached(self, batch: Batch, execute: Execute) -> Traced | None:
+    def run_cached(self, arguments: tuple[Any, ...], execute: Execute) -> Any:
         """Run a graph whose guards hold. `None` if there is none, and then nothing has run."""
         self._call.execute = execute
         usual, other = self._entries
         # What `torch._dynamo.run` does, without its ten microseconds of bookkeeping.
         previous = set_eval_frame(False)
         try:
-            result = usual(self._forward, *batch) or other(self._forward, *batch)
+            return usual(*arguments) or other(*arguments)
         finally:
             set_eval_frame(previous)
             self._call.execute = None
-        return None if result is None else Traced(*result)
 
-    def capture_and_run(self, batch: Batch, execute: Execute, usual: bool, cause: str | None) -> Traced:
+    def capture_and_run(
+        self,
+        arguments: tuple[Any, ...],
+        execute: Execute,
+        usual: bool = True,
+        cause: str | None = None,
+        objection: Objection | None = None,
+    ) -> Any:
         call = self._call
-        call.execute, call.cause, call.started = execute, cause, False
+        call.execute, call.objection, call.refusal, call.cause, call.started = execute, objection, None, cause, False
 
         def note_cause(failure: Any) -> None:
             call.cause = call.cause or _readable_guard(failure.reason)
@@ -106,45 +113,24 @@ class Frontend:
         try:
             with dynamo_config.patch({**SETTINGS, **_harmless_calls()}), _QuietFakeTensors():
                 optimize = torch._dynamo.optimize(self._backend, nopython=True, guard_fail_fn=note_cause)
-                result = optimize(self._entries[0 if usual else 1])(self._forward, *batch)
+                result = optimize(self._entries[0 if usual else 1])(*arguments)
         except Exception as error:
             if call.started:
                 raise
-            raise CaptureError(_readable_break(error)) from error
+            raise CaptureError(call.refusal or _readable_break(error)) from error
         finally:
             call.execute = None
         if result is None:
             raise CaptureError("torch.compile is switched off in this process")
-        return Traced(*result)
+        return result
 
 
-def _mark_loss(loss: Tensor) -> Tensor:
-    """Shows which value in the graph is the loss."""
-    return loss.view_as(loss)
+def mark(*values: Tensor) -> Tensor:
+    """Shows which values in the graph are wanted. Returns the first."""
+    return values[0].view_as(values[0])
 
 
-torch.compiler.allow_in_graph(_mark_loss)
-
-
-def _entry(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not torch.compiler.is_dynamo_compiling():
-        return None  # no cached graph fits
-    loss, aux = forward(args, kwargs)
-    weights = [] if aux is None else _weights_in(aux)
-    return _mark_loss(loss), aux, [(weight, weight.clone()) for weight in weights]
-
-
-def _weights_in(aux: Any) -> list[Tensor]:
-    """Parameters that are returned as they are. Spelled out, since Dynamo must be able to follow it."""
-    if isinstance(aux, Tensor):
-        return [aux] if isinstance(aux, nn.Parameter) else []
-    if isinstance(aux, Mapping):
-        aux = list(aux.values())
-    elif hasattr(aux, "__dataclass_fields__"):
-        aux = [getattr(aux, name, None) for name in aux.__dataclass_fields__]
-    elif isinstance(aux, types.SimpleNamespace) or (hasattr(aux, "loss") and not isinstance(aux, tuple)):
-        aux = list(vars(aux).values())
-    return [weight for item in aux for weight in _weights_in(item)] if isinstance(aux, (tuple, list)) else []
+torch.compiler.allow_in_graph(mark)
 
 
 def _harmless_calls() -> dict[str, Any]:
@@ -162,31 +148,42 @@ def _copy_function(function: Any, name: str) -> Any:
 def _make_backend(call: _Call) -> Callable[..., Any]:
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
-        graph = LossGraph(_with_loss_first(module), examples, call.cause)
+        copy, marked, outputs = _with_marked_first(module)
+        graph = CapturedGraph(copy, outputs, examples, call.cause, _is_pure())
+        call.refusal = call.objection(graph) if call.objection else None
+        if call.refusal is not None:
+            raise CaptureError(call.refusal)
 
         def run(*inputs: Any) -> Sequence[Any]:
             assert call.execute is not None
             call.started = True
-            return call.execute(graph, inputs)[1:]
+            return call.execute(graph, inputs)[marked:]
 
         return run
 
     return backend
 
 
-def _with_loss_first(module: fx.GraphModule) -> fx.GraphModule:
+def _is_pure() -> bool:
+    """Whether the code being captured leaves existing Python objects and Python's random stream alone."""
+    output = InstructionTranslator.current_tx().output
+    changed = [type(variable.mutation_type).__name__ for variable in output.side_effects._get_modified_vars()]
+    return not output.random_calls and not any(kind.endswith("Existing") for kind in changed)
+
+
+def _with_marked_first(module: fx.GraphModule) -> tuple[fx.GraphModule, int, int]:
+    """A copy of `module`, how many marked values it returns, and how many values in all."""
     graph = fx.Graph()
-    copies: dict[fx.Node, fx.Node] = {}
-    outputs: Any = graph.graph_copy(module.graph, copies)
-    (marker,) = graph.find_nodes(op="call_function", target=_mark_loss)
-    (loss,) = marker.all_input_nodes
-    graph.output((loss, *outputs))
-    marker.replace_all_uses_with(loss)
+    outputs: Any = graph.graph_copy(module.graph, {})
+    (marker,) = graph.find_nodes(op="call_function", target=mark)
+    marked = marker.args
+    graph.output((*marked, *outputs))
+    marker.replace_all_uses_with(marked[0])
     graph.erase_node(marker)
     for node in graph.nodes:
         _fix_if_specialised(node)
         node.meta = {}  # it refers to the model
-    return fx.GraphModule(module, graph)
+    return fx.GraphModule(module, graph), len(marked), len(marked) + len(outputs)
 
 
 def _fix_if_specialised(node: fx.Node) -> None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+import types
+from typing import Any, Mapping, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.modules.module import _has_any_global_hook
 
 from .. import buffers
@@ -15,7 +16,7 @@ from ..compilation import cannot_compile
 from ..losses import Forward
 from ..report import Report
 from ..trees import leaves_of
-from .frontend import CaptureError, Execute, Frontend, Traced
+from .frontend import CaptureError, Execute, Frontend, mark
 
 # A loss that never settles gets a few captures. One that changes now and then, by unfreezing say, earns more.
 FREE_CAPTURES = 8
@@ -26,11 +27,17 @@ RARE_SHARE = 1 / 16
 RARE_CALLS = 2
 
 
+class Traced(NamedTuple):
+    loss: Tensor
+    aux: Any
+    weights_in_aux: list[tuple[Tensor, Tensor]]  # each with a copy from before the update
+
+
 class LossGraphs:
     def __init__(self, forward: Forward, report: Report, required: bool) -> None:
         self.gave_up = False
         self._forward = forward
-        self._frontend = Frontend(forward)
+        self._frontend = Frontend(_entry)
         self._report = report
         self._required = required
         self._usual_shapes: list[Any] | None = None
@@ -44,10 +51,10 @@ class LossGraphs:
         if _is_watched():
             return None
         if self._captures:
-            traced = self._frontend.run_cached(batch, execute)
+            traced = self._frontend.run_cached((self._forward, *batch), execute)
             if traced is not None:
                 self._hits += 1
-                return traced
+                return Traced(*traced)
         return None if self.gave_up else self._on_miss(batch, execute)
 
     def confirm_failure(self) -> None:
@@ -71,7 +78,7 @@ class LossGraphs:
         cause = None if usual else f"the shapes changed from {self._usual_shapes} to {shapes}"
         try:
             with self._report.notice_if_slow():
-                traced = self._frontend.capture_and_run(batch, execute, usual, cause)
+                traced = self._frontend.capture_and_run((self._forward, *batch), execute, usual, cause)
         except CaptureError as error:
             self._unconfirmed = str(error)
             failure = error.__cause__
@@ -79,7 +86,7 @@ class LossGraphs:
             self._captures += 1
             self._resized += re.findall(r"held: len\((.+)\) ==", self._frontend.last_cause or "")
             self._usual_shapes = shapes if usual else self._usual_shapes
-            return traced
+            return Traced(*traced)
         if self._required:
             self._raise_the_users_error(batch)
             raise cannot_compile(self._unconfirmed) from failure
@@ -96,6 +103,27 @@ class LossGraphs:
             self._forward(*batch)
         finally:
             buffers.restore(saved)
+
+
+def _entry(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        return None  # no cached graph fits
+    loss, aux = forward(args, kwargs)
+    weights = [] if aux is None else _weights_in(aux)
+    return mark(loss), aux, [(weight, weight.clone()) for weight in weights]
+
+
+def _weights_in(aux: Any) -> list[Tensor]:
+    """Parameters that are returned as they are. Spelled out, since Dynamo must be able to follow it."""
+    if isinstance(aux, Tensor):
+        return [aux] if isinstance(aux, nn.Parameter) else []
+    if isinstance(aux, Mapping):
+        aux = list(aux.values())
+    elif hasattr(aux, "__dataclass_fields__"):
+        aux = [getattr(aux, name, None) for name in aux.__dataclass_fields__]
+    elif isinstance(aux, types.SimpleNamespace) or (hasattr(aux, "loss") and not isinstance(aux, tuple)):
+        aux = list(vars(aux).values())
+    return [weight for item in aux for weight in _weights_in(item)] if isinstance(aux, (tuple, list)) else []
 
 
 def _is_watched() -> bool:

@@ -137,7 +137,7 @@ def traced_step(
         before = [] if skipped is None else [tensor.clone() for tensor in changing]
         for param, grad in grads.items():
             param.grad = grad
-        with _Scheduled(values), mock.patch.object(torch.compiler, "is_compiling", lambda: True):
+        with _Scheduled(values), mock.patch.object(torch.compiler, "is_compiling", return_value=True):
             for kind, groups in layout:
                 inspect.unwrap(kind.step)(_stand_in(kind, groups, remaining_params, remaining_values))  # type: ignore[attr-defined]
         if sizes != [len(state) for state in states]:

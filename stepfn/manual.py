@@ -1,0 +1,145 @@
+"""`make_manual_step`: updates that the user spells out, from the parts of the train step."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Callable, ContextManager, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .backends import Backend, BackendSpec, resolve
+from .errors import StepError, bad_argument, check_number
+from .gradients import backward_into
+from .hooks import HookEvent, HookLists, Hooks, emit, gather_hooks
+from .lifecycle import Step
+from .losses import Forward, check_model_and_loss, make_forward
+from .optimizers import Owned, check_optimizers, owned_parameters
+from .outputs import detached, detached_tensor
+from .precision import Precision
+from .update import clip_, global_norm
+
+
+class Ops:
+    """What a manual step's function may do. It is valid for one call."""
+
+    def __init__(
+        self, forward: Forward, optimizers: Sequence[Optimizer], owned: Owned, hooks: HookLists, call: int
+    ) -> None:
+        self._forward = forward
+        self._optimizers = optimizers
+        self._owned = owned
+        self._hooks = hooks
+        self._call = call
+        self._backwards = 0
+        self._loss = torch.tensor(torch.nan)
+
+    def backward(self, loss: Tensor, **keywords: Any) -> None:
+        """`loss.backward(**keywords)`, adding only to the `.grad` of the optimizers' parameters, or of `inputs`."""
+        if not isinstance(loss, Tensor) or (loss.numel() != 1 and keywords.get("gradient") is None):
+            raise bad_argument("loss", loss, "pass a scalar tensor, or `gradient=` with a larger one")
+        backward_into(loss, self._owned.params, **keywords)
+        self._loss = detached_tensor(loss)
+        self._backwards += 1
+        optimizers = self._optimizers
+        emit(self._hooks.after_backward, self._event(optimizers[0] if len(optimizers) == 1 else optimizers))
+
+    def step(self, optimizer: Optimizer, clip_norm: float | None = None) -> None:
+        """Clip that optimizer's gradients and apply them. They are not zeroed."""
+        self._check_known(optimizer)
+        if clip_norm is not None:
+            clip_norm = check_number("clip_norm", clip_norm, zero_allowed=False)
+        emit(self._hooks.before_update, self._event(optimizer))
+        norm = None
+        if clip_norm is not None or self._hooks.after_update:
+            grads = [param.grad.detach() for param in owned_parameters([optimizer]) if param.grad is not None]
+            norm = global_norm(grads)
+            if clip_norm is not None:
+                clip_(grads, norm, clip_norm)
+        optimizer.step()
+        if norm is not None:
+            skipped = torch.zeros_like(norm, dtype=torch.bool)
+            emit(self._hooks.after_update, self._event(optimizer, grad_norm=norm, skipped=skipped))
+
+    def zero_grad(self, optimizer: Optimizer) -> None:
+        self._check_known(optimizer)
+        optimizer.zero_grad(set_to_none=True)
+
+    def autocast(self) -> ContextManager[Any]:
+        """The step's precision, for one forward pass."""
+        dtype = self._forward.autocast
+        return contextlib.nullcontext() if dtype is None else torch.autocast(self._forward.device_type, dtype)
+
+    def no_sync(self) -> ContextManager[Any]:
+        """Around a forward and a backward pass whose gradients need not be averaged across replicas yet."""
+        return contextlib.nullcontext()
+
+    def _check_known(self, optimizer: Optimizer) -> None:
+        if not any(optimizer is known for known in self._optimizers):
+            raise bad_argument("optimizer", optimizer, "pass one of those given to make_manual_step")
+
+    def _event(self, optimizer: Any, **details: Any) -> HookEvent:
+        return HookEvent(
+            self._forward.model, optimizer, self._loss, 0, self._call, max(self._backwards - 1, 0), **details
+        )
+
+
+class ManualStep(Step):
+    """Call it with the arguments of its function, after `ops`. Built by `make_manual_step`."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        forward: Forward,
+        optimizers: Sequence[Optimizer],
+        backend: Backend,
+        hooks: HookLists,
+    ) -> None:
+        super().__init__(forward, backend, compile=False)
+        self._fn = fn
+        self._forward = forward
+        self._optimizers = optimizers
+        self._hooks = hooks
+        self._owned = Owned(optimizers, forward.model)
+        self._calls = 0
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        self._check_usable()
+        self._owned = self._owned.refreshed(self._optimizers, self._forward.model)
+        batch = self._place(args, kwargs)
+        ops = Ops(self._forward, self._optimizers, self._owned, self._hooks, self._calls)
+        self._calls += 1
+        result = detached(self._fn(ops, *batch.args, **batch.kwargs))
+        self._backend.barrier()
+        return result
+
+
+def make_manual_step(
+    fn: Callable[..., Any],
+    model: nn.Module,
+    optimizers: Optimizer | Sequence[Optimizer],
+    backend: BackendSpec = "auto",
+    *,
+    precision: Precision = "fp32",
+    hooks: Hooks | Sequence[Hooks] = (),
+) -> ManualStep:
+    """Build a step that runs `fn(ops, *args, **kwargs)` on placed arguments and returns its result, detached.
+
+    `fn` does its own forward passes, and uses `ops` for backward and the updates. The other arguments are those of
+    `make_train_step`.
+    """
+    if not callable(fn) or isinstance(fn, nn.Module):
+        raise bad_argument("fn", fn, "pass `fn(ops, *args)` first, then the model and the optimizers")
+    check_model_and_loss(model, None)
+    if precision == "fp16":
+        raise StepError(
+            'precision="fp16" needs a loss scale, which a manual step does not keep. Use precision="bf16", '
+            "or make_train_step with a grad_rule."
+        )
+    checked, hook_lists = check_optimizers(optimizers, model), gather_hooks(hooks)
+    target = resolve(backend, model)
+    forward = make_forward(model, None, precision, target.device)
+    if backend != "auto":
+        target.place(model, checked)
+    return ManualStep(fn, forward, checked, target, hook_lists)

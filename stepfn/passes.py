@@ -1,0 +1,123 @@
+"""Running micro-batches forward and backward: for the first time, and again for a rule or a closure."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Iterator, NamedTuple, Sequence
+
+import torch
+from torch import Tensor
+
+from . import buffers
+from .backends import Backend
+from .batches import Batch, copy_batch
+from .compilation import Compilation
+from .counts import Count, is_zero_on_host
+from .gradients import Gradients, gradients_of, lent
+from .hooks import Hook, HookEvent, emit
+from .optimizers import Owned
+from .outputs import detached, detached_tensor
+from .recipe import Recipe
+from .skips import Health
+from .streams import Streams, get_streams, set_streams
+from .update import Closing, Pass, grad_scale, unscale_
+from .window import Mean, merge
+
+
+class Recorded(NamedTuple):
+    """A micro-batch as it was passed, and the random streams as it found them."""
+
+    batch: Batch
+    items: Count
+    streams: Streams
+
+
+class Window(NamedTuple):
+    """A window so far."""
+
+    number: int
+    mean: Mean
+    micro_batches: int
+    last_loss: Tensor
+    buffers_before: buffers.Snapshot
+    recorded: tuple[Recorded, ...]  # empty unless the window may be replayed
+
+
+class Passes:
+    def __init__(self, recipe: Recipe, backend: Backend, compilation: Compilation) -> None:
+        self.owned = Owned(recipe.optimizers, recipe.forward.model)
+        self.in_user_code = False
+        self._recipe = recipe
+        self._backend = backend
+        self._compilation = compilation
+
+    def record(self, batch: Batch, items: Count) -> Recorded:
+        return Recorded(copy_batch(batch), items, get_streams(self._backend))
+
+    def run(self, batch: Batch, items: Count, health: Health, closing: Closing | None = None) -> Pass:
+        """Run one micro-batch. Given `closing`, a compiled graph may go on to make the update."""
+        recipe, empty = self._recipe, is_zero_on_host(items)
+        captured = None if empty else self._compilation.captured
+        result = None if captured is None else captured.train(batch, recipe, self.owned, health, closing)
+        if result is None:
+            loss, aux = recipe.forward(*batch)
+            aux = detached(aux)
+        elif result.grads or result.outcome is not None:
+            return result
+        else:
+            loss, aux = result.loss, result.aux
+        grads = {} if empty else gradients_of(loss, self.owned.params, grad_scale(health, recipe.policy))
+        routine = result is not None or (captured is not None and captured.ran_eagerly())
+        return Pass(detached_tensor(loss), aux, grads, routine=routine)
+
+    def replay(self, window: Window, health: Health, pass_index: int, weights: Gradients) -> Mean:
+        """The window's loss and unscaled gradient with `weights` in place, leaving no trace."""
+        mean = None
+        with self._undone(weights), torch.enable_grad():
+            buffers.restore(window.buffers_before)
+            for index, (batch, items, streams) in enumerate(window.recorded, start=1):
+                set_streams(self._backend, streams)
+                result = self.run(copy_batch(batch), items, health)
+                mean = merge(mean, Mean(result.loss, result.grads, items))
+                so_far = window._replace(mean=mean, micro_batches=index, last_loss=result.loss)
+                self.after_backward(so_far, health, pass_index)
+        assert mean is not None
+        unscale_(mean.grads, grad_scale(health, self._recipe.policy))
+        return mean
+
+    def after_backward(self, window: Window, health: Health, pass_index: int = 0) -> None:
+        if self._recipe.hooks.after_backward:
+            scale = grad_scale(health, self._recipe.policy)
+            details = {"pass_index": pass_index, "grad_scale": 1.0 if scale is None else scale}
+            self.show_gradients(self._recipe.hooks.after_backward, window, **details)
+
+    def show_gradients(self, hooks: Sequence[Hook], window: Window, **details: Any) -> None:
+        with self.user_code(), lent(window.mean.grads, self.owned.params):
+            emit(hooks, self.event(window.last_loss, window.micro_batches, window.number, **details))
+
+    def event(self, loss: Tensor, micro_batches: int, number: int, **details: Any) -> HookEvent:
+        return HookEvent(self._recipe.forward.model, self._recipe.optimizer, loss, micro_batches - 1, number, **details)
+
+    @contextlib.contextmanager
+    def user_code(self) -> Iterator[None]:
+        """Marks the stretches in which the step must not be entered again."""
+        before, self.in_user_code = self.in_user_code, True
+        try:
+            yield
+        finally:
+            self.in_user_code = before
+
+    @contextlib.contextmanager
+    def _undone(self, weights: Gradients) -> Iterator[None]:
+        saved, streams = buffers.snapshot(self._recipe.forward.model), get_streams(self._backend)
+        # Swapping the memory, where adding and subtracting would round and copying would need a third set.
+        originals = {param: param.data for param in weights}
+        try:
+            for param, values in weights.items():
+                param.data = values
+            yield
+        finally:
+            for param, values in originals.items():
+                param.data = values
+            buffers.restore(saved)
+            set_streams(self._backend, streams)
