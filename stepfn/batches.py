@@ -43,7 +43,9 @@ def is_movable(leaf: Any) -> bool:
 
 def _move(leaf: Any, device: torch.device) -> Any:
     if isinstance(leaf, Tensor):
-        # Blocking, since a loader may refill its pinned buffer as soon as the call returns.
+        if device.type == "cuda" and leaf.is_cpu and type(leaf) is Tensor and leaf.layout == torch.strided:
+            # No wait for the device. From a copy, since a loader may refill its buffer as soon as the call returns.
+            return torch.empty_like(leaf, pin_memory=True).copy_(leaf).to(device, non_blocking=True)
         return leaf.to(device)
     if not is_movable(leaf):
         return leaf

@@ -10,6 +10,10 @@ from torch import Tensor, nn
 from . import internals
 
 
+# A lazy norm layer has no values to save until its first forward pass, which starts from these.
+LAZY_STATISTICS = {"running_mean": 0, "running_var": 1}
+
+
 class SavedBuffer(NamedTuple):
     slots: internals.Slots
     name: str
@@ -21,12 +25,12 @@ Snapshot = List[SavedBuffer]
 
 
 def snapshot(model: nn.Module) -> Snapshot:
-    return [
-        SavedBuffer(slots, name, tensor, None if tensor is None else tensor.detach().clone())
-        for slots in internals.buffer_slots(model)
-        for name, tensor in slots.items()
-        if not isinstance(tensor, nn.parameter.UninitializedBuffer)
-    ]
+    slots = internals.buffer_slots(model)
+    return [SavedBuffer(holder, name, tensor, _values(tensor)) for holder in slots for name, tensor in holder.items()]
+
+
+def _values(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None or nn.parameter.is_lazy(tensor) else tensor.detach().clone()
 
 
 @torch.no_grad()
@@ -35,6 +39,8 @@ def restore(saved: Snapshot) -> None:
         slots[name] = tensor  # a forward may have rebound it
         if tensor is not None and values is not None and _is_writable(tensor):
             (tensor if tensor.shape == values.shape else tensor.resize_as_(values)).copy_(values)
+        elif tensor is not None and values is None and name in LAZY_STATISTICS and not nn.parameter.is_lazy(tensor):
+            tensor.fill_(LAZY_STATISTICS[name])
 
 
 def restore_if(condition: Tensor, saved: Snapshot) -> None:

@@ -62,6 +62,8 @@ class EarlyStopping:
             keep: A tree to copy into `kept` if this check is the best, such as `model.state_dict()`.
         """
         value = self._as_tensor(metric)
+        if value.device == self.best.device:  # rounding `best` could turn a later tie into a gain
+            value = value.to(torch.promote_types(value.dtype, self.best.dtype))
         best = self.best.to(value.device, value.dtype)
         gain = best - value if self.mode == "min" else value - best
         improved = value.isfinite() & (gain > self.min_delta)

@@ -49,6 +49,10 @@ def test_ties_use_patience():
     assert (bool(stopper.should_stop), bool(stopper.after(0.1).should_stop)) == (False, True)
 
 
+def test_a_float32_metric_does_not_round_the_best():
+    assert not EarlyStopping(3).after(0.1).after(torch.tensor(0.2)).after(0.1).improved
+
+
 def test_kept_is_a_copy_and_earlier_states_do_not_change():
     model = mlp()
     original = {name: tensor.clone() for name, tensor in model.state_dict().items()}

@@ -9,9 +9,10 @@ from torch import nn
 
 from ..errors import StepError, bad_argument
 from .base import Backend
+from .graphcore import Ipu, ipu
 from .native import DEVICE_TYPES, native_backend
 
-__all__ = ["Backend", "BackendSpec"]
+__all__ = ["Backend", "BackendSpec", "Ipu", "ipu"]
 
 BackendSpec = Union[str, torch.device, Backend]
 
@@ -19,7 +20,9 @@ BackendSpec = Union[str, torch.device, Backend]
 def resolve(spec: BackendSpec, model: nn.Module) -> Backend:
     if isinstance(spec, Backend):
         return spec
-    fix = 'use "auto", "cpu", "cuda", "cuda:1", "mps" or a torch.device'
+    if spec == "ipu":
+        return ipu()
+    fix = 'use "auto", "cpu", "cuda", "cuda:1", "mps", "xla", "ipu" or a torch.device'
     if not isinstance(spec, (str, torch.device)):
         raise bad_argument("backend", spec, fix)
     try:

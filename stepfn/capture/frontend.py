@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.distributions import Distribution
 
 from ..report import first_line
 
@@ -27,9 +28,16 @@ SETTINGS = {
     "specialize_float": False,  # and so does a float that changes
     "automatic_dynamic_shapes": True,
     "capture_scalar_outputs": True,
+    "rewrite_assert_with_torch_assert": False,  # or a failed `assert` would raise something else
     "suppress_errors": False,
     "record_runtime_overhead": False,  # two profiler calls on every step
     "recompile_limit": 256,  # the step keeps a lower limit of its own
+}
+
+# Breaks inside torch's own modules, by a part of Dynamo's message.
+KNOWN_BREAKS = {
+    "_detect_is_causal_mask": "nn.Transformer inspects its mask unless it is given is_causal or tgt_is_causal",
+    "FloatTrueDiv(1.0, ToFloat(u": "BatchNorm with momentum=None reads its counter on the host",
 }
 
 _serial_numbers = itertools.count()
@@ -43,6 +51,7 @@ class CapturedGraph:
     outputs: int
     examples: list[Any]  # Dynamo's stand-in for each input; it shows which sizes may vary
     cause: str | None  # why an earlier capture would not do
+    source: frozenset[str]  # the user's lines that made its nodes
     pure: bool  # whether running the graph is all that the Python code does
 
 
@@ -88,12 +97,14 @@ class Frontend:
         """Run a graph whose guards hold. `None` if there is none, and then nothing has run."""
         self._call.execute = execute
         usual, other = self._entries
+        validating, Distribution._validate_args = Distribution._validate_args, False
         # What `torch._dynamo.run` does, without its ten microseconds of bookkeeping.
         previous = set_eval_frame(False)
         try:
             return usual(*arguments) or other(*arguments)
         finally:
             set_eval_frame(previous)
+            Distribution._validate_args = validating
             self._call.execute = None
 
     def capture_and_run(
@@ -110,6 +121,8 @@ class Frontend:
         def note_cause(failure: Any) -> None:
             call.cause = call.cause or _readable_guard(failure.reason)
 
+        # Distributions branch on tensors to validate them. Dynamo would switch that off for the whole process.
+        validating, Distribution._validate_args = Distribution._validate_args, False
         try:
             with dynamo_config.patch({**SETTINGS, **_harmless_calls()}), _QuietFakeTensors():
                 optimize = torch._dynamo.optimize(self._backend, nopython=True, guard_fail_fn=note_cause)
@@ -119,7 +132,8 @@ class Frontend:
                 raise
             raise CaptureError(call.refusal or _readable_break(error)) from error
         finally:
-            call.execute = None
+            Distribution._validate_args = validating
+            call.execute = call.objection = None
         if result is None:
             raise CaptureError("torch.compile is switched off in this process")
         return result
@@ -149,7 +163,8 @@ def _make_backend(call: _Call) -> Callable[..., Any]:
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
         copy, marked, outputs = _with_marked_first(module)
-        graph = CapturedGraph(copy, outputs, examples, call.cause, _is_pure())
+        source = frozenset(node.meta.get("stack_trace") or "" for node in module.graph.nodes)
+        graph = CapturedGraph(copy, outputs, examples, call.cause, source, _is_pure())
         call.refusal = call.objection(graph) if call.objection else None
         if call.refusal is not None:
             raise CaptureError(call.refusal)
@@ -190,7 +205,9 @@ def _fix_if_specialised(node: fx.Node) -> None:
     """Put in the value of a float that Dynamo has guarded after all, such as a dropout rate."""
     value = node.meta.get("example_value")
     if isinstance(value, torch.SymFloat) and value.node.expr.is_number:
-        node.op, node.target, node.args, node.kwargs = "call_function", float, (float(value.node.expr),), {}
+        value = float(value.node.expr)
+    if isinstance(value, float) and node.op != "placeholder":
+        node.op, node.target, node.args, node.kwargs = "call_function", float, (value,), {}
 
 
 class _QuietFakeTensors:
@@ -218,6 +235,7 @@ def _readable_break(error: Exception) -> str:
     text = str(error)
     explanation = re.search(r"Explanation: (.+)", text)
     reason = first_line(error) + (f" ({explanation[1].strip()[:200]})" if explanation else "")
+    reason = next((hint for mark, hint in KNOWN_BREAKS.items() if mark in text), reason)
     places = re.findall(r'File "(.+?)", line (\d+)', text.partition("from user code:")[2])
     ours = [place for place in places if not re.search(r"[\\/](torch|stepfn)[\\/]", place[0])]
     return f"{reason} at {ours[-1][0]}:{ours[-1][1]}" if ours else reason

@@ -16,7 +16,7 @@ from ..compilation import cannot_compile
 from ..losses import Forward
 from ..report import Report
 from ..trees import leaves_of
-from .frontend import CaptureError, Execute, Frontend, mark
+from .frontend import CapturedGraph, CaptureError, Execute, Frontend, mark
 
 # A loss that never settles gets a few captures. One that changes now and then, by unfreezing say, earns more.
 FREE_CAPTURES = 8
@@ -69,6 +69,9 @@ class LossGraphs:
         usual = self._usual_shapes in (None, shapes)
         if not usual and self._is_rare():
             return None
+        model = self._forward.model
+        if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+            return None  # Dynamo would initialise them, and then put the random stream back
         if len(self._resized) > 1 and self._resized[-1] == self._resized[-2]:
             self._unconfirmed = f"it keeps adding to {self._resized[-1]}; return the value as aux instead"
             return None
@@ -78,7 +81,7 @@ class LossGraphs:
         cause = None if usual else f"the shapes changed from {self._usual_shapes} to {shapes}"
         try:
             with self._report.notice_if_slow():
-                traced = self._frontend.capture_and_run((self._forward, *batch), execute, usual, cause)
+                traced = self._frontend.capture_and_run((self._forward, *batch), execute, usual, cause, self._objection)
         except CaptureError as error:
             self._unconfirmed = str(error)
             failure = error.__cause__
@@ -90,6 +93,17 @@ class LossGraphs:
         if self._required:
             self._raise_the_users_error(batch)
             raise cannot_compile(self._unconfirmed) from failure
+        return None
+
+    def _objection(self, graph: CapturedGraph) -> str | None:
+        """Cases in which Dynamo's graph does not do what the code does."""
+        nodes = list(graph.module.graph.nodes)
+        if any(getattr(node.target, "__name__", node.target) in ("set_", "shallow_copy_data_") for node in nodes):
+            return "it assigns to a tensor's `.data`; use `.data.copy_(...)`"
+        encoders = [module for module in self._forward.model.modules() if isinstance(module, nn.TransformerEncoder)]
+        drops_padding = any(encoder.use_nested_tensor and not encoder.training for encoder in encoders)
+        if drops_padding and any("src_key_padding_mask = " in lines for lines in graph.source):
+            return "nn.TransformerEncoder zeroes padded positions only when eager; pass enable_nested_tensor=False"
         return None
 
     def _is_rare(self) -> bool:
@@ -109,14 +123,16 @@ def _entry(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     if not torch.compiler.is_dynamo_compiling():
         return None  # no cached graph fits
     loss, aux = forward(args, kwargs)
-    weights = [] if aux is None else _weights_in(aux)
+    weights = [] if aux is None or not torch.is_grad_enabled() else _weights_in(aux)
     return mark(loss), aux, [(weight, weight.clone()) for weight in weights]
 
 
 def _weights_in(aux: Any) -> list[Tensor]:
-    """Parameters that are returned as they are. Spelled out, since Dynamo must be able to follow it."""
+    """Tensors that may be weights, not results. Spelled out, since Dynamo must be able to follow it."""
     if isinstance(aux, Tensor):
-        return [aux] if isinstance(aux, nn.Parameter) else []
+        return [aux] if isinstance(aux, nn.Parameter) or (aux.is_floating_point() and not aux.requires_grad) else []
+    if aux is None or isinstance(aux, (int, float, str)):
+        return []
     if isinstance(aux, Mapping):
         aux = list(aux.values())
     elif hasattr(aux, "__dataclass_fields__"):

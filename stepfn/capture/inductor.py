@@ -50,7 +50,10 @@ class Inductor:
 
         def generate(functional: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
             same_signature = _signature(functional) == signature
-            graph = fx_graph_cse(functional.graph)  # Inductor does this only when it derives backward itself
+            graph = functional.graph
+            # Inductor merges equal nodes only when it derives backward itself. Data-dependent sizes do not survive it.
+            if not any(node.meta.get("unbacked_bindings") for node in graph.nodes):
+                graph = fx_graph_cse(graph)
             if self.device.type == "cpu" and has_onednn():
                 use_channels_last(graph)
             functional.graph = graph

@@ -41,9 +41,15 @@ def obstacle(optimizer: Optimizer) -> str | None:
     if own_hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
         return f"{kind.__name__} has step hooks"
     step = vars(optimizer).get("step")
-    if step is not None and step.__code__.co_filename != optim.lr_scheduler.__file__:
+    if step is not None and not _is_a_schedulers_wrapper(step, kind):
         return f"{kind.__name__}.step has been replaced"
     return "the optimizer is differentiable" if optimizer.defaults.get("differentiable") else None
+
+
+def _is_a_schedulers_wrapper(step: Any, kind: type[Optimizer]) -> bool:
+    # An attribute would not do as a sign, since `functools.wraps` copies attributes.
+    source = getattr(getattr(step, "__code__", None), "co_filename", None)
+    return source == optim.lr_scheduler.__file__ and step.__wrapped__ is kind.step
 
 
 class Described(NamedTuple):
@@ -90,9 +96,13 @@ class Describer:
         )
         if any(isinstance(number, Tensor) for number in numbers):
             tensors = [torch.as_tensor(number, dtype=self.dtype).detach().reshape(()) for number in numbers]
-            self._scheduled = torch.stack([tensor.to(self._device, non_blocking=True) for tensor in tensors])
+            self._scheduled = torch.stack(
+                [tensor.to(self._device, non_blocking=self._device.type == "cuda") for tensor in tensors]
+            )
             return False
-        self._scheduled = torch.tensor(numbers, dtype=self.dtype, device="cpu").to(self._device, non_blocking=True)
+        self._scheduled = torch.tensor(numbers, dtype=self.dtype, device="cpu").to(
+            self._device, non_blocking=self._device.type == "cuda"
+        )
         groups = (group for optimizer in optimizers for group in optimizer.param_groups)
         return not any(isinstance(group.get("betas"), list) for group in groups)
 

@@ -84,7 +84,8 @@ class Programs:
         cause = "the optimizer, the sizes or the set of gradients changed" if again else self._cause
         try:
             state_fits = TensorGuards(*state, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-            with self._report.compiling(part, cause):
+            gradients = torch.is_grad_enabled()
+            with self._report.compiling(part, cause), torch.inference_mode(False), torch.set_grad_enabled(gradients):
                 traced = trace(call, inputs, self._examples, state, self._compiler.rewrites())
                 compiled = self._compiler.compile(traced.module, traced.arguments)
                 program = Program(state_fits, traced.size_guard(), _bind(traced, compiled))

@@ -25,6 +25,7 @@ TAKE_TENSORS = {
     *("clamp", "clamp_min", "clamp_max", "eq", "ne", "lt", "le", "gt", "ge", "masked_fill", "fill"),
 }
 BRANCHING_DERIVATIVES = {"pow", "add", "sub", "addcmul", "addcdiv", "lerp"}
+OPERAND_NAMES = ("input", "other", "exponent", "end", "weight", "tensor1", "tensor2")
 FACTORIES = {"full", "full_like", "new_full", "scalar_tensor"}
 
 
@@ -102,7 +103,9 @@ class BeforeAutograd(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         name = "pow" if name == "__pow__" else name
         if name in BRANCHING_DERIVATIVES and any(map(self._scalars.was_read, (*args, *kwargs.values()))):
-            return self._scalars.pointwise(name, args, kwargs)
+            operands = (*args, *(kwargs[key] for key in OPERAND_NAMES if key in kwargs))
+            options = {key: value for key, value in kwargs.items() if key not in OPERAND_NAMES}
+            return self._scalars.pointwise(name, operands, options)
         return func(*args, **kwargs)
 
 
@@ -122,7 +125,7 @@ def _result_dtype(name: str, tensors: list[Tensor]) -> torch.dtype:
 def _apply(name: str, operands: Any, options: Any) -> Any:
     if name in ("addcmul", "addcdiv"):
         start, left, right = operands
-        scaled = left * options["value"]
+        scaled = left * options.get("value", 1)
         return start + (scaled * right if name == "addcmul" else scaled / right)
     if name in ("add", "sub", "rsub"):
         left, right = operands[1::-1] if name == "rsub" else operands[:2]

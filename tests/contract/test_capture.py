@@ -1,7 +1,10 @@
 """What compiles, how often, and how the rest steps down."""
 
+import copy
 import logging
 import time
+import types
+from functools import partial
 
 import pytest
 import torch
@@ -14,6 +17,7 @@ from stepfn import StepError
 from ..harness import (
     Twins,
     adamw,
+    assert_close,
     assert_identical,
     assert_wholly_compiled,
     batch,
@@ -283,3 +287,97 @@ def test_autograd_notices_a_compiled_update(compiled):
     twins.step(*batch())
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         stale.backward()
+
+
+def binary_connect(model, x, y):
+    weight, original = model[0].weight, model[0].weight.data
+    weight.data = original.sign()
+    loss = cross_entropy(model, x, y)
+    weight.data = original
+    return loss
+
+
+def test_assigning_to_data_stays_eager(compiled):
+    twins = Twins(compiled, loss_fn=binary_connect, steps_down=True)
+    twins.train(batches(6))
+    assert ".data.copy_" in twins.step.explain()
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_transformer_encoders_padding_is_the_same_on_every_call(setup):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1)
+    evaluate = setup.eval_step(model, loss_fn=lambda m, x, pad: m(x, src_key_padding_mask=pad)[..., 0].square().mean())
+    args = torch.randn(2, 4, 8), torch.tensor([[False] * 4, [False, False, True, True]])
+    losses = [evaluate(*args).loss for _ in range(4)]
+    assert_close(losses, losses[:1] * 4)
+
+
+@pytest.mark.parametrize("scheduled", [False, True])
+def test_a_replaced_optimizer_step_runs_for_every_update(setup, scheduled):
+    model, updates = mlp(), []
+    optimizer = sgd(model)
+
+    def counting(self):
+        updates.append(torch.optim.SGD.step(self))
+
+    optimizer.step = types.MethodType(counting, optimizer) if scheduled else partial(counting, optimizer)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 5) if scheduled else None
+    step = setup.train_step(model, optimizer, scheduler=scheduler)
+    for args in batches(6):
+        step(*args)
+    assert len(updates) == 6
+
+
+def test_lazy_modules_draw_their_weights_as_they_do_eagerly(compiled):
+    data, ends = batches(4), []
+    for mode in (True, False):
+        torch.manual_seed(1)
+        model = nn.Sequential(nn.LazyLinear(3))
+        step = compiled._replace(compile=mode).train_step(model, sgd(model))
+        ends.append(([step(*args).loss for args in data], torch.rand(1)))
+    assert_close(*ends)
+
+
+def test_distributions_compile_and_stay_validated_elsewhere(compiled, monkeypatch):
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+    twins = Twins(compiled, loss_fn=lambda m, x, y: -torch.distributions.Normal(m(x), 1.0).log_prob(x[:, :3]).mean())
+    twins.train(batches(6))
+    assert len(compiles(twins.step)) == 1
+    with pytest.raises(ValueError, match="scale"):
+        torch.distributions.Normal(0.0, -1.0)
+
+
+def test_a_failed_assert_on_a_tensor_stays_an_assertion_error(setup):
+    def loss_fn(model, x, y):
+        assert (y < 3).all(), "bad label"
+        return cross_entropy(model, x, y)
+
+    twins = Twins(setup, loss_fn=loss_fn, steps_down=True)
+    twins.train(batches(4))
+    with pytest.raises(AssertionError, match="bad label"):
+        twins.step(batch()[0], torch.full((8,), 3))
+
+
+def test_numbers_and_raw_weights_in_aux(setup):
+    def loss_fn(model, x, y, beta):
+        loss = cross_entropy(model, x, y)
+        return loss, loss.item(), {"beta": beta}, model[0].bias.data
+
+    twins = Twins(setup, loss_fn=loss_fn)
+    for index in range(6):
+        bias = twins.model[0].bias.detach().clone()
+        (output,) = twins.train([(*batch(), index / 7)])
+        assert_close(output.aux, (output.loss.item(), {"beta": index / 7}, bias))
+
+
+def test_evaluation_compiles_under_inference_mode(compiled):
+    model = mlp()
+    evaluate = compiled._replace(compile=True).eval_step(model)
+    with torch.inference_mode():
+        args = batch()
+        assert_close(evaluate(*args).loss, cross_entropy(copy.deepcopy(model).cpu(), *args))
+
+
+@pytest.mark.kernels
+def test_a_boolean_mask(setup):
+    Twins(setup, loss_fn=lambda model, x, y: cross_entropy(model, x[y > 0], y[y > 0])).train(batches(6, size=16))

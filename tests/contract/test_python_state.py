@@ -26,7 +26,7 @@ from ..harness import (
 USES_OF_A_FLOAT = {
     "product": lambda logits, c: c * logits.square().mean(),
     "arithmetic": lambda logits, c: (logits / (1 + c) - c**2).square().mean() * (1 - c / 3),
-    "alpha": lambda logits, c: torch.add(logits, logits.tanh(), alpha=c).square().mean(),
+    "alpha": lambda logits, c: torch.add(logits, other=logits.tanh(), alpha=c).square().mean(),
     "clamp": lambda logits, c: logits.clamp(-c, 0.3).sum() + (logits > c).float().mean(),
     "power": lambda logits, c: (logits.abs() + 1).pow(c).mean(),
     "fill": lambda logits, c: F.mse_loss(logits, torch.full_like(logits, c)),

@@ -132,6 +132,12 @@ def test_a_non_finite_window_changes_nothing_and_the_next_trains(setup, kernel, 
     assert not twins.train(batches(accumulate))[-1].skipped
 
 
+def test_a_skipped_first_window_leaves_a_lazy_norm_layer_fresh(setup):
+    model = nn.Sequential(nn.Linear(5, 3), nn.LazyBatchNorm1d())
+    assert setup.train_step(model, sgd(model))(*poisoned()).skipped
+    assert_identical(model[1].state_dict(), nn.BatchNorm1d(3).state_dict())
+
+
 def test_without_the_skip_a_bad_batch_goes_through(setup):
     twins = Twins(setup, skip_nonfinite=False)
     twins.train(batches(4))

@@ -1,0 +1,34 @@
+"""The choice of the IPU. Its device program owns backward and the update, so `stepfn.ipu` has steps of its own."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .base import Backend
+
+if TYPE_CHECKING:
+    from ..capture.programs import GraphCompiler
+
+
+@dataclasses.dataclass
+class Ipu(Backend):
+    options: Any = None
+    device: torch.device = dataclasses.field(default=torch.device("cpu"), init=False)  # where PopTorch wants tensors
+
+    @property
+    def name(self) -> str:
+        return "ipu"
+
+    def barrier(self) -> None:
+        """Nothing to do: a PopTorch call returns when it has run."""
+
+    def graph_compiler(self) -> GraphCompiler:
+        raise NotImplementedError("PopTorch compiles the step itself")
+
+
+def ipu(options: Any = None) -> Backend:
+    """The IPU backend, with your own `poptorch.Options`: replicas, the IPU Model, the executable cache."""
+    return Ipu(options)
