@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from . import internals
 
-
 # A lazy norm layer has no values to save until its first forward pass, which starts from these.
 LAZY_STATISTICS = {"running_mean": 0, "running_var": 1}
 

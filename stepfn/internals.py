@@ -12,6 +12,8 @@ Slots = Dict[str, Optional[Tensor]]
 
 FOREACH_TAKES_TENSORS = "Tensor" in torch.ops.aten._foreach_mul_.overloads()
 
+COMPILED_CHILD = "_orig_mod"
+
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 

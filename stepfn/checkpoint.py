@@ -1,0 +1,135 @@
+"""The part of a step's state that is the user's objects, and writing a state to disk."""
+
+from __future__ import annotations
+
+import copy
+import os
+import uuid
+from pathlib import Path
+from typing import Any, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from . import internals
+from .errors import StepError
+from .recipe import Recipe
+
+FORMAT = 1
+
+
+def save(state: Any, path: str | os.PathLike[str]) -> None:
+    """`torch.save`, made atomic and durable: after a crash or a full disk, `path` is the old file or the new, whole."""
+    target = Path(path).resolve()  # through a link, not over it
+    partial = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            if target.exists():
+                partial.chmod(target.stat().st_mode)
+            torch.save(state, file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+    if os.name == "posix":  # the rename is durable only once its folder is
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def objects_state(recipe: Recipe) -> dict[str, Any]:
+    """The model, the optimizers and the schedulers. Like their own state dicts, it shares their tensors."""
+    model = recipe.forward.model
+    names = {id(param): plain_name(name) for name, param in model.named_parameters()}
+    state = model.state_dict()
+    return {
+        "format": FORMAT,
+        "model": {plain_name(key): value for key, value in state.items()},
+        "optimizers": [_optimizer_state(optimizer, names) for optimizer in recipe.optimizers],
+        "schedulers": [
+            {"class": type(scheduler).__name__, "state": copy.deepcopy(scheduler.state_dict())}
+            for scheduler in recipe.schedulers
+        ],
+    }
+
+
+def check_objects(recipe: Recipe, state: Any) -> None:
+    """Raise unless `load_objects` will take `state` whole."""
+    require_keys(state, ("format",), "The state")
+    if state["format"] != FORMAT:
+        raise StepError(f"The state has format {state['format']!r}, and this stepfn reads {FORMAT}. Upgrade stepfn.")
+    require_keys(state, ("model", "optimizers", "schedulers"), "The state")
+    ours = objects_state(recipe)
+    _check_model(ours["model"], state["model"])
+    for part, keys in (("optimizers", ("class", "parameters")), ("schedulers", ("class",))):
+        for item in state[part]:
+            require_keys(item, (*keys, "state"), f"One of the state's {part}")
+        expected, found = ([[item[key] for key in keys] for item in source[part]] for source in (ours, state))
+        if found != expected:
+            raise misfit(f"its {part} are {found}, and this step's are {expected}")
+    for item in state["optimizers"]:
+        require_keys(item["state"], ("state", "param_groups"), "An optimizer's state")
+
+
+def load_objects(recipe: Recipe, state: Mapping[str, Any]) -> None:
+    model = recipe.forward.model
+    weights = model.state_dict()  # for its keys and its version marks
+    for key in weights:
+        weights[key] = state["model"][plain_name(key)]
+    model.load_state_dict(weights)
+    # torch would go on to update the very tensors that it is given.
+    for optimizer, saved in zip(recipe.optimizers, copy.deepcopy(state["optimizers"])):
+        optimizer.load_state_dict(saved["state"])
+        for name, inner in _wrapped(optimizer).items():
+            inner.load_state_dict(saved["wrapped"][name])
+            optimizer.param_groups = inner.param_groups
+    for scheduler, saved in zip(recipe.schedulers, copy.deepcopy(state["schedulers"])):
+        scheduler.load_state_dict(saved["state"])
+
+
+def plain_name(key: str) -> str:
+    """A state dict's key without what `torch.compile` adds to it."""
+    return ".".join(part for part in key.split(".") if part != internals.COMPILED_CHILD)
+
+
+def require_keys(state: Any, keys: Sequence[str], what: str) -> None:
+    missing = [key for key in keys if not isinstance(state, Mapping) or key not in state]
+    if missing:
+        raise StepError(f"{what} lacks the keys {missing}. Pass what `step.state_dict()` returned, whole.")
+
+
+def misfit(reason: str) -> StepError:
+    return StepError(f"The state does not fit this step: {reason}. Build the step as it was when it was saved.")
+
+
+def _optimizer_state(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, Any]:
+    return {
+        "class": type(optimizer).__name__,
+        "parameters": [[names[id(param)] for param in group["params"]] for group in optimizer.param_groups],
+        "state": optimizer.state_dict(),
+        "wrapped": {name: inner.state_dict() for name, inner in _wrapped(optimizer).items()},
+    }
+
+
+def _wrapped(optimizer: Optimizer) -> dict[str, Optimizer]:
+    """Optimizers inside a wrapper such as SAM's, whose moments its own state dict may leave out."""
+    return {
+        name: inner
+        for name, inner in vars(optimizer).items()
+        if isinstance(inner, Optimizer) and inner.state is not optimizer.state
+    }
+
+
+def _check_model(ours: Mapping[str, Any], theirs: Any) -> None:
+    require_keys(theirs, list(ours), "The state's model")
+    unknown = [key for key in theirs if key not in ours]
+    if unknown:
+        raise misfit(f"its model has the unknown keys {unknown}")
+    for key, value in ours.items():
+        sized = isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+        if sized and getattr(theirs[key], "shape", None) != value.shape:
+            raise misfit(f"its {key!r} does not have the shape {tuple(value.shape)}")
