@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,10 +17,16 @@ class Batch(NamedTuple):
     kwargs: dict[str, Any]
 
 
-def place(args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> Batch:
-    if not kwargs and all(type(arg) is Tensor and arg.device == device for arg in args):
+def place(
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    device: torch.device,
+    upload: Callable[[Tensor], Tensor] | None = None,
+) -> Batch:
+    """`upload` is a backend's own way to move a tensor."""
+    if upload is None and not kwargs and all(type(arg) is Tensor and arg.device == device for arg in args):
         return Batch(args, kwargs)
-    placed: Batch = map_leaves(partial(_move, device=device), Batch(args, kwargs))
+    placed: Batch = map_leaves(partial(_move, device, upload), Batch(args, kwargs))
     return placed
 
 
@@ -41,8 +47,10 @@ def is_movable(leaf: Any) -> bool:
     return not isinstance(leaf, (nn.Module, type)) and callable(getattr(leaf, "to", None))
 
 
-def _move(leaf: Any, device: torch.device) -> Any:
+def _move(device: torch.device, upload: Callable[[Tensor], Tensor] | None, leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
+        if upload is not None:
+            return upload(leaf)
         if device.type == "cuda" and leaf.is_cpu and type(leaf) is Tensor and leaf.layout == torch.strided:
             # No wait for the device. From a copy, since a loader may refill its buffer as soon as the call returns.
             return torch.empty_like(leaf, pin_memory=True).copy_(leaf).to(device, non_blocking=True)

@@ -28,6 +28,7 @@ class Compilation:
     def __init__(self, mode: CompileMode, forward: Forward, backend: Backend) -> None:
         self.report = Report()
         self.captured: Captured | None = None
+        self._eager_update: Captured | None = None
         self._calls = 0
         self._required = mode is True
         self._wanted = mode is not False
@@ -41,13 +42,23 @@ class Compilation:
             self._start()
         return self.captured
 
+    def for_update(self) -> Captured | None:
+        """The compiler for an update on its own, which some backends need even when they run eagerly."""
+        if self.captured is None and self._eager_update is None:
+            compiler = self._backend.eager_update_compiler()
+            if compiler is not None:
+                from .capture.captured import Captured
+
+                self._eager_update = Captured(self._forward, compiler, Report(), required=False)
+        return self.captured or self._eager_update
+
     def status(self) -> str:
         if self._wanted and self.captured is None:
             return f"compiles at call {1 if self._required else EAGER_CALLS + 1}"
         return self.report.summary()
 
     def release(self) -> None:
-        self.captured, self._wanted = None, False
+        self.captured, self._eager_update, self._wanted = None, None, False
 
     def _start(self) -> None:
         try:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from .backends import Backend
-from .batches import Batch, place
 from .compilation import Compilation, CompileMode
 from .errors import StepError
 from .losses import Forward
@@ -17,6 +16,7 @@ Self = TypeVar("Self", bound="Step")
 class Step:
     def __init__(self, forward: Forward, backend: Backend, compile: CompileMode, details: str = "") -> None:
         self._backend = backend
+        self._place = backend.batch_placer()
         self._compilation = Compilation(compile, forward, backend)
         self._settings = (
             f"backend={backend.name}, device={backend.device}, precision={forward.precision}{details}, "
@@ -52,6 +52,3 @@ class Step:
                 f"The model is now on {self._first_parameter.device}, but this step was built for "
                 f"{self._backend.device}. Move it back, or build a new step."
             )
-
-    def _place(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
-        return place(args, kwargs, self._backend.device)

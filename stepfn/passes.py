@@ -46,6 +46,7 @@ class Window(NamedTuple):
 class Passes:
     def __init__(self, recipe: Recipe, backend: Backend, compilation: Compilation) -> None:
         self.owned = Owned(recipe.optimizers, recipe.forward.model)
+        self.replicas = backend.replicas()
         self.in_user_code = False
         self._recipe = recipe
         self._backend = backend
@@ -60,7 +61,8 @@ class Passes:
         captured = None if empty else self._compilation.captured
         result = None if captured is None else captured.train(batch, recipe, self.owned, health, closing)
         if result is None:
-            loss, aux = recipe.forward(*batch)
+            with self._backend.eager_context():
+                loss, aux = recipe.forward(*batch)
             aux = detached(aux)
         elif result.grads or result.outcome is not None:
             return result
@@ -82,6 +84,12 @@ class Passes:
                 so_far = window._replace(mean=mean, micro_batches=index, last_loss=result.loss)
                 self.after_backward(so_far, health, pass_index)
         assert mean is not None
+        return self.settle(mean, health)
+
+    def settle(self, mean: Mean, health: Health) -> Mean:
+        """A whole window's mean, reduced across replicas and unscaled."""
+        if self.replicas is not None:
+            mean = self.replicas.average(mean, self.owned.params)
         unscale_(mean.grads, grad_scale(health, self._recipe.policy))
         return mean
 

@@ -24,7 +24,7 @@ from .passes import Passes, Recorded, Window
 from .recipe import Recipe
 from .rules import apply_rule
 from .skips import Alarm, initial_health
-from .update import Closing, Outcome, apply_update, grad_scale, unscale_
+from .update import Closing, Outcome, apply_update
 from .window import Mean, merge
 
 
@@ -65,7 +65,7 @@ class TrainStep(Step):
         self._windows_closed = 0
         self._closures = ClosureDriver(recipe.optimizers[0], recipe.policy) if recipe.passes_closure else None
         self._replays = recipe.grad_rule is not None or recipe.passes_closure
-        self._split = _why_split(recipe)
+        self._split = "replicas average their gradients" if self._passes.replicas else _why_split(recipe)
         if self._split is not None and compile is not False:
             self._compilation.report.remark(f"The update is apart from backward, since {self._split}.")
 
@@ -123,10 +123,10 @@ class TrainStep(Step):
 
     def _count(self, batch: Batch) -> Count:
         count = count_items(self._recipe.count_fn, batch)
-        if count is None and self._recipe.policy.accumulate > 1:
+        if count is None and (self._recipe.policy.accumulate > 1 or self._passes.replicas):
             raise StepError(
                 f"The tensors in this call disagree on the batch size ({sorted(first_dimensions(batch))}), which "
-                f"accumulate={self._recipe.policy.accumulate} needs to weight it. {COUNT_FN_ADVICE}"
+                f"is its weight among other micro-batches and ranks. {COUNT_FN_ADVICE}"
             )
         return 1 if count is None else count
 
@@ -151,16 +151,17 @@ class TrainStep(Step):
         return StepOutput(result.loss, result.aux, closed_window=False)
 
     def _close_window(self, window: Window, aux: Any, routine: bool) -> StepOutput:
-        recipe, passes, health, mean = self._recipe, self._passes, self._health, window.mean
+        recipe, passes, health = self._recipe, self._passes, self._health
+        mean = passes.settle(window.mean, health)
+        window = window._replace(mean=mean)
         pass_indices = itertools.count(1)
 
         def replay(weights: Gradients | None = None) -> Mean:
             return passes.replay(window, health, next(pass_indices), weights or {})
 
-        unscale_(mean.grads, grad_scale(health, recipe.policy))
         tainted = self._apply_rule(mean, replay)
         edited = self._before_update(window)
-        captured, outcome = self._compilation.captured, None
+        captured, outcome = self._compilation.for_update(), None
         if self._closures is not None:
             if captured is not None:
                 self._compilation.report.decline("the update", f"{self._split}")

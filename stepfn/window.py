@@ -42,6 +42,10 @@ def at_least_float32(tensor: Tensor) -> Tensor:
     )
 
 
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type in ("mps", "xla") else torch.float64
+
+
 def zeroed_if_empty(mean: Mean) -> Mean:
     """The mean of nothing is usually NaN, which a weight of 0 would not remove."""
     if not isinstance(mean.items, Tensor):

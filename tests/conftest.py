@@ -1,4 +1,6 @@
 import collections
+import importlib.util
+import os
 
 import pytest
 import torch
@@ -18,7 +20,11 @@ UNAVAILABLE = {
     "cpu": None,
     "cuda": None if torch.cuda.is_available() else "needs a CUDA GPU",
     "mps": None if torch.backends.mps.is_available() else "needs an Apple GPU",
+    "xla": None if importlib.util.find_spec("torch_xla") else "needs torch_xla: run `nox -s xla`",
 }
+os.environ.setdefault("PJRT_DEVICE", "CPU")  # left unset, torch_xla goes looking for a TPU
+if UNAVAILABLE["xla"] is None:
+    importlib.import_module("torch_xla")  # before any backward pass
 
 
 def pytest_addoption(parser):
@@ -76,4 +82,4 @@ def interpreted_graphs(request, monkeypatch):
         return
     from stepfn.capture.inductor import Inductor
 
-    monkeypatch.setattr(Inductor, "compile", lambda self, module, examples: torch.no_grad()(lambda xs: module(*xs)))
+    monkeypatch.setattr(Inductor, "compile", lambda self, module, *_: torch.no_grad()(lambda xs: module.forward(*xs)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Union
+from typing import Any, Union
 
 import torch
 from torch import nn
@@ -11,10 +11,19 @@ from ..errors import StepError, bad_argument
 from .base import Backend
 from .graphcore import Ipu, ipu
 from .native import DEVICE_TYPES, native_backend
+from .xla_versions import check_versions
 
-__all__ = ["Backend", "BackendSpec", "Ipu", "ipu"]
+__all__ = ["Backend", "BackendSpec", "Ipu", "ipu", "xla"]
 
 BackendSpec = Union[str, torch.device, Backend]
+
+
+def xla(mesh: Any = None) -> Backend:
+    """The XLA backend. With an SPMD `mesh`, each batch is split along its "data" axis, or else its first."""
+    check_versions()
+    from .openxla import Xla
+
+    return Xla(mesh)
 
 
 def resolve(spec: BackendSpec, model: nn.Module) -> Backend:
@@ -29,6 +38,8 @@ def resolve(spec: BackendSpec, model: nn.Module) -> Backend:
         device = _device_of(model) if spec == "auto" else torch.device(spec)
     except RuntimeError:
         raise bad_argument("backend", spec, fix) from None
+    if device.type == "xla":
+        return xla()
     if device.type not in DEVICE_TYPES:
         raise StepError(f"backend={spec!r} means the device {device}, which stepfn does not support: {fix}.")
     return native_backend(device)

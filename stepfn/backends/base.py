@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import abc
-from typing import TYPE_CHECKING, Any, Sequence
+import contextlib
+from functools import partial
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Sequence
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ..batches import Batch, place
+from ..replicas import Replicas
 from .placement import move
 
 if TYPE_CHECKING:
@@ -24,6 +28,22 @@ class Backend(abc.ABC):
 
     def place(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         move(model, optimizers, self.device)
+
+    def batch_placer(self) -> Callable[[tuple[Any, ...], dict[str, Any]], Batch]:
+        """What moves the arguments of one step's calls."""
+        return partial(place, device=self.device)
+
+    def replicas(self) -> Replicas | None:
+        """Other processes that train the same model because of how this one was started."""
+        return None
+
+    def eager_context(self) -> ContextManager[Any]:
+        """Around user code that runs eagerly."""
+        return contextlib.nullcontext()
+
+    def eager_update_compiler(self) -> GraphCompiler | None:
+        """For a device that must not be read even when eager: what runs a traced update, which skips by itself."""
+        return None
 
     def random_state(self) -> Any:
         """The state of the device's own random stream, if it has one."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Sequence
 
 import torch
@@ -23,7 +24,12 @@ def move(model: nn.Module, optimizers: Sequence[Optimizer], device: torch.device
     # `to` makes a new object for every buffer, and on some devices for every parameter, once for each use.
     moved: dict[Tensor, Tensor] = {}
     for holder, name, tensor in before:
-        holder[name] = moved.setdefault(tensor, holder[name])
+        if moved.setdefault(tensor, holder[name]) is not tensor and isinstance(tensor, nn.Parameter):
+            # The same object stays the parameter, so that other steps and optimizers that hold it stay right.
+            with contextlib.suppress(RuntimeError, AttributeError):  # where torch cannot, the optimizer is rebound
+                torch.utils.swap_tensors(tensor, moved[tensor])
+                moved[tensor] = tensor
+        holder[name] = moved[tensor]
     for optimizer in optimizers:
         _follow(optimizer, moved)
 

@@ -19,7 +19,7 @@ from ..recipe import Recipe
 from ..report import Report
 from ..skips import Health
 from ..update import Closing, Outcome, Pass
-from ..window import Mean
+from ..window import Mean, widest_float
 from . import bodies
 from .bodies import FlatMean
 from .frontend import CapturedGraph
@@ -45,7 +45,7 @@ class Captured:
         self._compiler = compiler
         self._report = report
         self._decline = partial(_decline, report, required)
-        self._describe = Describer(compiler.device)
+        self._describe = Describer(compiler.device, compiler.upload)
         self._updates = Programs(compiler, report, self._decline)
         self._programs: dict[tuple[CapturedGraph, ...], Programs] = {}
         self._rules: RuleGraphs | None = None
@@ -189,7 +189,8 @@ class Captured:
     def _as_tensor(self, count: Count) -> Tensor:
         if isinstance(count, Tensor):
             return count
-        return torch.scalar_tensor(count, dtype=self._describe.dtype, device=self._compiler.device)
+        compiler = self._compiler
+        return compiler.upload(torch.scalar_tensor(count, dtype=widest_float(compiler.device), device="cpu"))
 
     def _programs_of(self, *graphs: CapturedGraph) -> Programs:
         programs = self._programs.get(graphs)

@@ -102,7 +102,7 @@ class LossGraphs:
             return "it assigns to a tensor's `.data`; use `.data.copy_(...)`"
         encoders = [module for module in self._forward.model.modules() if isinstance(module, nn.TransformerEncoder)]
         drops_padding = any(encoder.use_nested_tensor and not encoder.training for encoder in encoders)
-        if drops_padding and any("src_key_padding_mask = " in lines for lines in graph.source):
+        if drops_padding and any(re.search("key_padding_mask|_canonical_mask", lines) for lines in graph.source):
             return "nn.TransformerEncoder zeroes padded positions only when eager; pass enable_nested_tensor=False"
         return None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch._functorch import config as functorch_config
 from torch._functorch.compile_utils import fx_graph_cse
 from torch._inductor import config as inductor_config
@@ -44,7 +44,10 @@ class Inductor:
     def rewrites(self) -> Sequence[Rewrite]:
         return (ExactOps(), FastKernels()) if self.device.type == "cpu" else ()
 
-    def compile(self, module: fx.GraphModule, examples: list[Any]) -> Compiled:
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, non_blocking=self.device.type == "cuda")
+
+    def compile(self, module: fx.GraphModule, examples: list[Any], values: list[Any]) -> Compiled:
         signature = _signature(module)
         generated: list[Any] = []
 

@@ -15,6 +15,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from torch.overrides import TorchFunctionMode
 
 from ..gradients import Gradients
+from ..window import widest_float
 from .tracing import NotYet
 
 # Exact classes: a subclass may count or decide things in Python.
@@ -63,9 +64,10 @@ class Described(NamedTuple):
 class Describer:
     """Reads the optimizers afresh on each call, so that any edit to them takes effect."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.dtype = torch.float32 if device.type == "mps" else torch.float64
+    def __init__(self, device: torch.device, upload: Callable[[Tensor], Tensor]) -> None:
+        self._dtype = widest_float(device)
         self._device = device
+        self._upload = upload
         self._on_host = device.type == "cpu"
         self._settings: list[Any] | None = None
         self._layout: Layout = ()
@@ -95,14 +97,10 @@ class Describer:
             for optimizer in optimizers
         )
         if any(isinstance(number, Tensor) for number in numbers):
-            tensors = [torch.as_tensor(number, dtype=self.dtype).detach().reshape(()) for number in numbers]
-            self._scheduled = torch.stack(
-                [tensor.to(self._device, non_blocking=self._device.type == "cuda") for tensor in tensors]
-            )
+            tensors = [torch.as_tensor(number, dtype=self._dtype).detach().reshape(()) for number in numbers]
+            self._scheduled = torch.stack([self._upload(tensor) if tensor.is_cpu else tensor for tensor in tensors])
             return False
-        self._scheduled = torch.tensor(numbers, dtype=self.dtype, device="cpu").to(
-            self._device, non_blocking=self._device.type == "cuda"
-        )
+        self._scheduled = self._upload(torch.tensor(numbers, dtype=self._dtype, device="cpu"))
         groups = (group for optimizer in optimizers for group in optimizer.param_groups)
         return not any(isinstance(group.get("betas"), list) for group in groups)
 

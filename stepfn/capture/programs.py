@@ -22,8 +22,14 @@ class GraphCompiler(Protocol):
     def rewrites(self) -> Sequence[Rewrite]:
         """Changes to single operations, for one trace."""
 
-    def compile(self, module: fx.GraphModule, examples: list[Any]) -> Compiled:
-        """A function of a list of arguments that does what `module` does, to its inputs too."""
+    def compile(self, module: fx.GraphModule, examples: list[Any], values: list[Any]) -> Compiled:
+        """A function of a list of arguments that does what `module` does, to its inputs too.
+
+        `examples` are fake arguments, and `values` the real ones, which must not change.
+        """
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """A small host tensor on the device, without waiting for it."""
 
 
 class Program(NamedTuple):
@@ -87,7 +93,8 @@ class Programs:
             gradients = torch.is_grad_enabled()
             with self._report.compiling(part, cause), torch.inference_mode(False), torch.set_grad_enabled(gradients):
                 traced = trace(call, inputs, self._examples, state, self._compiler.rewrites())
-                compiled = self._compiler.compile(traced.module, traced.arguments)
+                values = [*inputs, *state]
+                compiled = self._compiler.compile(traced.module, traced.arguments, [values[i] for i in traced.used])
                 program = Program(state_fits, traced.size_guard(), _bind(traced, compiled))
         except NotYet:
             return Program(state_fits, None, None)

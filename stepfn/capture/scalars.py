@@ -17,6 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import TensorReferenceAnalysis
 
+from ..window import widest_float
+
 aten = torch.ops.aten
 
 # Operations that have a form with a tensor in place of each number.
@@ -43,7 +45,7 @@ class Scalars(TorchDispatchMode):
             return self._with_tensors(op, args, kwargs)
         result = op(*args, **kwargs)
         if op is aten._local_scalar_dense.default and isinstance(result, torch.SymFloat):
-            self._tensors[result.node.expr] = args[0].to(torch.float32 if args[0].is_mps else torch.float64, copy=True)
+            self._tensors[result.node.expr] = args[0].to(widest_float(args[0].device), copy=True)
         return result
 
     def as_tensor(self, number: Any) -> Tensor:

@@ -1,0 +1,152 @@
+"""The XLA backend. Importing this module loads torch_xla, so it happens only once that backend is chosen."""
+
+from __future__ import annotations
+
+import warnings
+from typing import TYPE_CHECKING, Any, Callable, ContextManager
+
+import torch
+import torch.nn.functional as F
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.distributed.spmd as xs
+import torch_xla.runtime as xr
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ..batches import Batch, place
+from ..errors import StepError, bad_argument
+from ..replicas import Replicas
+from ..trees import leaves_of
+from .base import Backend
+
+if TYPE_CHECKING:
+    from ..capture.programs import GraphCompiler
+
+# A full batch, a short last one, and a few buckets of lengths.
+MOST_SHAPES = 8
+
+
+class Xla(Backend):
+    def __init__(self, mesh: Any) -> None:
+        if mesh is not None and not isinstance(mesh, xs.Mesh):
+            raise bad_argument("mesh", mesh, "pass a torch_xla.distributed.spmd.Mesh, or None")
+        if mesh is not None and not xr.is_spmd():
+            raise StepError("mesh= needs SPMD mode. Call `torch_xla.runtime.use_spmd()` before making any XLA tensor.")
+        self.device = torch_xla.device()
+        self._mesh = mesh
+        _check_autograd(self.device)
+
+    def batch_placer(self) -> Callable[[tuple[Any, ...], dict[str, Any]], Batch]:
+        watch = _ShapeWatch()
+
+        def place_batch(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
+            watch(args, kwargs)
+            return place(args, kwargs, self.device, self._upload)
+
+        return place_batch
+
+    def replicas(self) -> Replicas | None:
+        return _Processes() if not xr.is_spmd() and xr.world_size() > 1 else None
+
+    def eager_context(self) -> ContextManager[Any]:
+        return _UnbiasedBatchNorm()
+
+    def random_state(self) -> int:
+        state: int = xm.get_rng_state()
+        xm.set_rng_state(state)  # a replayed graph starts from the last seed set, not from the running one
+        return state
+
+    def set_random_state(self, state: int) -> None:
+        xm.set_rng_state(state)
+
+    def barrier(self) -> None:
+        torch_xla.sync()
+
+    def graph_compiler(self) -> GraphCompiler:
+        from ..capture.openxla import XlaCompiler
+
+        return XlaCompiler(self.device, replay=True)
+
+    def eager_update_compiler(self) -> GraphCompiler:
+        from ..capture.openxla import XlaCompiler
+
+        return XlaCompiler(self.device, replay=False)
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        if self._mesh is None or tensor.ndim == 0:
+            return tensor.to(self.device)
+        names = self._mesh.axis_names or ()
+        rows = ("data" if "data" in names else 0, *[None] * (tensor.ndim - 1))
+        if tensor.device != self.device:
+            tensor = tensor.to(self.device)
+        elif torch_xla._XLAC._get_xla_sharding_spec(tensor) not in ("", "{replicated}"):
+            return tensor  # the loader has sharded it
+        else:
+            tensor = tensor.clone()
+        xs.mark_sharding(tensor, self._mesh, rows)
+        return tensor
+
+
+def _check_autograd(device: torch.device) -> None:
+    """Autograd counts the devices at its first backward pass, and fails with an internal assertion on later ones."""
+    with torch.inference_mode(False), torch.enable_grad():
+        try:
+            torch.zeros((), device=device, requires_grad=True).neg().backward()
+        except RuntimeError as error:
+            raise StepError(
+                "This process ran a backward pass before torch_xla was loaded, so autograd does not know the XLA "
+                "device. Put `import torch_xla` at the top of the script."
+            ) from error
+
+
+class _Processes(Replicas):
+    """The processes of `torch_xla.launch`."""
+
+    @property
+    def size(self) -> int:
+        return int(xr.world_size())
+
+    def sum_(self, tensors: list[Tensor]) -> None:
+        xm.all_reduce(xm.REDUCE_SUM, tensors)
+
+
+class _ShapeWatch:
+    """XLA compiles anew for every shape, which is easy to miss and very slow."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int | str, set[Any]] | None = {}
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._seen is None:
+            return
+        for name, value in (*enumerate(args), *kwargs.items()):
+            leaves = [value] if isinstance(value, Tensor) else leaves_of(value)
+            shapes = self._seen.setdefault(name, set())
+            shapes.add(tuple(leaf.shape for leaf in leaves if isinstance(leaf, Tensor)))
+            if len(shapes) > MOST_SHAPES:
+                self._seen = None
+                warnings.warn(
+                    f"Argument {name!r} of this step has had {len(shapes)} different shapes, and XLA compiles for "
+                    "each. Pad it to a few fixed sizes.",
+                    RuntimeWarning,
+                    stacklevel=5,
+                )
+                return
+
+
+class _UnbiasedBatchNorm(TorchFunctionMode):
+    """torch_xla's BatchNorm tracks the biased variance, and every other backend's the unbiased one."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
+
+
+def _batch_norm(input: Tensor, running_mean: Any, running_var: Any, *, momentum: float, **rest: Any) -> Tensor:
+    if not rest["training"] or running_var is None:
+        return F.batch_norm(input, running_mean, running_var, momentum=momentum, **rest)
+    with torch.no_grad():
+        values = input.to(running_var.dtype).transpose(0, 1).flatten(1)
+        running_mean.lerp_(values.mean(1), momentum)
+        running_var.lerp_(values.var(1), momentum)
+    return F.batch_norm(input, None, None, momentum=momentum, **rest)

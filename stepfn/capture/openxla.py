@@ -1,0 +1,114 @@
+"""Compiling a traced graph with XLA, and replaying it with no further tracing."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Sequence
+
+import torch
+import torch_xla
+import torch_xla.debug.metrics as metrics
+from torch import Tensor, fx, nn
+from torch._decomp import get_decompositions
+from torch_xla._dynamo.dynamo_bridge import extract_internal
+
+from .programs import Compiled
+from .tracing import Rewrite
+
+aten = torch.ops.aten
+
+# These fall back to the CPU, or (batch norm) keep other statistics than torch's.
+DECOMPOSED = get_decompositions(
+    [
+        *(aten.embedding_dense_backward, aten._safe_softmax, aten.native_layer_norm, aten.native_layer_norm_backward),
+        *(aten._native_batch_norm_legit, aten.native_batch_norm, aten.native_batch_norm_backward),
+    ]
+)
+# Integers are constants of an XLA program, so each value needs its own.
+MOST_VARIANTS = 16
+
+
+class XlaCompiler:
+    def __init__(self, device: torch.device, replay: bool) -> None:
+        self.device = device
+        self._replay = replay
+
+    def rewrites(self) -> Sequence[Rewrite]:
+        return (_Decompose(),)
+
+    def compile(self, module: fx.GraphModule, examples: list[Any], values: list[Any]) -> Compiled:
+        for node in module.graph.nodes:  # arithmetic on changing floats was traced on the host
+            if "device" in node.kwargs or node.target is aten.scalar_tensor.default:
+                node.update_kwarg("device", self.device)
+        module.recompile()
+        on_host = [index for index, value in enumerate(values) if isinstance(value, Tensor) and value.is_cpu]
+        integers = [index for index, value in enumerate(values) if isinstance(value, int)]
+        variants: dict[tuple[int, ...], Callable[..., Any]] = {}
+
+        def prepare(values: list[Any]) -> Callable[..., Any]:
+            for index in on_host:
+                values[index] = self.upload(values[index])
+            key = tuple(values[index] for index in integers)
+            if key not in variants:
+                lazy = _WithIntegers(module, dict(zip(integers, key)))
+                if not self._replay or len(variants) >= MOST_VARIANTS:
+                    return lazy.forward
+                variants[key] = _extract(lazy, _tensors(values))
+            return variants[key]
+
+        @torch.no_grad()
+        def run(values: list[Any]) -> Sequence[Any]:
+            results = prepare(values)(*(_tensors(values) if integers else values))
+            return [results] if isinstance(results, Tensor) else results  # type: ignore[no-any-return]
+
+        with torch.no_grad():
+            prepare(values)
+        return run
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """As data, where `to` would make a 0 or a 1 a constant of the graph and so cause a compile."""
+        (uploaded,) = torch_xla._XLAC._xla_tensors_from_aten([tensor], [torch_xla._XLAC._xla_get_default_device()])
+        return uploaded  # type: ignore[no-any-return]
+
+
+class _Decompose(Rewrite):
+    def __call__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return DECOMPOSED[op](*args, **kwargs) if op in DECOMPOSED else NotImplemented
+
+
+class _WithIntegers(nn.Module):
+    """A graph of tensors only. torch_xla writes results to the wrong arguments if there are numbers among them."""
+
+    def __init__(self, module: fx.GraphModule, integers: dict[int, int]) -> None:
+        super().__init__()
+        self._run = module.forward
+        self._integers = integers
+
+    def forward(self, *tensors: Tensor) -> Any:
+        arguments: list[Any] = list(tensors)
+        for index, value in self._integers.items():
+            arguments.insert(index, value)
+        return self._run(*arguments)
+
+
+def _tensors(values: list[Any]) -> list[Tensor]:
+    return [value for value in values if isinstance(value, Tensor)]
+
+
+def _extract(module: Any, values: list[Tensor]) -> Any:
+    torch_xla.sync()
+    before, seed = _fallbacks(), torch_xla._XLAC._xla_get_rng_seed("")
+    # It runs the module lazily on these, without executing it. Copies, so that a failure leaves the real ones alone.
+    module.xla_args = [value.detach().clone() for value in values]
+    try:
+        replay = extract_internal(module)
+    finally:
+        del module.xla_args
+        torch_xla._XLAC._xla_set_rng_seed(seed, "")
+    fallen_back = [name for name, count in _fallbacks().items() if count != before.get(name)]
+    if fallen_back:  # its result would be frozen into the program
+        raise NotImplementedError(f"XLA runs {', '.join(fallen_back)} on the CPU")
+    return replay
+
+
+def _fallbacks() -> dict[str, int]:
+    return {name: metrics.counter_value(name) for name in metrics.counter_names() if name.startswith("aten::")}
