@@ -1,7 +1,10 @@
 """`python -m stepfn`."""
 
 import argparse
+import math
 import sys
+
+from . import doctor
 
 
 def run_demo() -> None:
@@ -12,12 +15,47 @@ def run_demo() -> None:
     main()
 
 
-def main() -> None:
+def backend(text: str) -> str:
+    # Before Python 3.12, `choices` refuses an empty list of positional arguments.
+    if text not in doctor.BACKENDS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(doctor.BACKENDS)}")
+    return text
+
+
+def seconds(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+    return float(text)
+
+
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m stepfn")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("demo", help="train a digit classifier, and compare its speed with a plain loop's")
-    parser.parse_args()
-    run_demo()
+    examine = commands.add_parser("doctor", help="show each backend's versions and devices, and whether a step runs")
+    examine.add_argument(
+        "backends",
+        nargs="*",
+        type=backend,
+        metavar="backend",
+        help=f"any of {', '.join(doctor.BACKENDS)} (default: all); the exit status is 1 if one named here fails",
+    )
+    examine.add_argument(
+        "--timeout",
+        type=seconds,
+        default=doctor.DEFAULT_TIMEOUT,
+        metavar="SECONDS",
+        help="the time limit for each backend (default: %(default)g)",
+    )
+    return parser
+
+
+def main() -> None:
+    arguments = make_parser().parse_args()
+    if arguments.command == "demo":
+        run_demo()
+    elif not doctor.examine(arguments.backends, arguments.timeout):
+        sys.exit(1)
 
 
 if __name__ == "__main__":
