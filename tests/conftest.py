@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from .harness import CAN_COMPILE, Setup
+from .harness import CAN_COMPILE, Setup, seed
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
@@ -72,7 +72,7 @@ def backend(request):
 
 @pytest.fixture(autouse=True)
 def seeded():
-    torch.manual_seed(0)
+    seed(0)
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,12 @@
 """Small models, and the hand-written loop that every step is compared with."""
 
 import copy
+import random
+import sys
 from typing import Any, NamedTuple
 
+import optree
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -21,6 +25,10 @@ class Setup(NamedTuple):
     def on_cpu(self):
         return self.backend == "cpu"
 
+    def skip_on_xla(self, feature):
+        if self.backend == "xla":
+            pytest.skip(f"torch_xla has no {feature}")
+
     def train_step(self, model, optimizer, *args, **options):
         options.setdefault("loss_fn", cross_entropy)
         return stepfn.make_train_step(model, optimizer, self.backend, *args, compile=self.compile, **options)
@@ -30,7 +38,11 @@ class Setup(NamedTuple):
         return stepfn.make_eval_step(model, self.backend, compile=self.compile, **options)
 
 
-EAGER = Setup("cpu", False)
+def seed(value):
+    torch.manual_seed(value)
+    random.seed(value)
+    if "torch_xla" in sys.modules:
+        sys.modules["torch_xla"].manual_seed(value)
 
 
 def mlp():
@@ -85,17 +97,22 @@ def listed(value):
     return list(value) if isinstance(value, (list, tuple)) else [] if value is None else [value]
 
 
+def on_host(tree):
+    """Copies, so that checking them makes no device compile or compute anything."""
+    return optree.tree_map(lambda leaf: leaf.detach().to("cpu", copy=True) if torch.is_tensor(leaf) else leaf, tree)
+
+
 def state_of(model, optimizer=None):
     states = [item.state_dict()["state"] for item in listed(optimizer)]
-    return copy.deepcopy({"model": dict(model.state_dict()), "optimizers": states})
+    return on_host({"model": dict(model.state_dict()), "optimizers": states})
 
 
 def assert_identical(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_device=False, equal_nan=True)
+    torch.testing.assert_close(on_host(actual), on_host(expected), rtol=0, atol=0, equal_nan=True)
 
 
 def assert_close(actual, expected, tolerance=1e-5):
-    torch.testing.assert_close(actual, expected, rtol=10 * tolerance, atol=tolerance, check_device=False)
+    torch.testing.assert_close(on_host(actual), on_host(expected), rtol=10 * tolerance, atol=tolerance)
 
 
 def compiles(step):

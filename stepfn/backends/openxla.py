@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING, Any, Callable, ContextManager
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,8 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from ..batches import Batch, place
@@ -37,6 +38,11 @@ class Xla(Backend):
         self._mesh = mesh
         _check_autograd(self.device)
 
+    def place(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        if any(group.get("fused") for optimizer in optimizers for group in optimizer.param_groups):
+            raise StepError("The optimizer has fused=True, which XLA lacks. Leave it out: XLA fuses the update itself.")
+        super().place(model, optimizers)
+
     def batch_placer(self) -> Callable[[tuple[Any, ...], dict[str, Any]], Batch]:
         watch = _ShapeWatch()
 
@@ -61,6 +67,7 @@ class Xla(Backend):
         xm.set_rng_state(state)
 
     def barrier(self) -> None:
+        self.random_state()  # so that the next seed does not depend on whether a rule has saved the state
         torch_xla.sync()
 
     def graph_compiler(self) -> GraphCompiler:

@@ -120,6 +120,8 @@ class Signed(torch.optim.SGD):
     ids=["lstm", "sparse", "checkpoint", "subclass", "rprop"],
 )
 def test_what_cannot_be_captured_says_why_once(setup, caplog, model, optimizer, reason):
+    if model in (Sparse, Checkpointed):
+        setup.skip_on_xla("sparse tensors or torch.utils.checkpoint")
     twins = Twins(setup, model, optimizer, accumulate=2, steps_down=True)
     twins.train(batches(10))
     assert [reason in message for message in said(caplog)] == ([True] if setup.compile else [])

@@ -14,6 +14,7 @@ from ..harness import (
     cross_entropy,
     mlp,
     poisoned,
+    seed,
     sgd,
     state_of,
     with_batch_norm,
@@ -57,7 +58,7 @@ def test_a_sam_wrapper_equals_the_rule(setup, accumulate):
     library = pytest.importorskip("pytorch_optimizer", reason="pytorch_optimizer is not installed here")
     data, ends = batches(8), []
     for wrapped in (True, False):
-        torch.manual_seed(1)
+        seed(1)
         model = with_dropout()
         optimizer = library.SAM(model.parameters(), optim.SGD, rho=0.3, lr=0.1, momentum=0.9) if wrapped else sgd(model)
         step = setup.train_step(model, optimizer, accumulate, grad_rule=None if wrapped else sam(0.3), clip_norm=0.5)

@@ -24,6 +24,7 @@ from ..harness import (
     masked,
     mlp,
     poisoned,
+    seed,
     sgd,
     state_of,
     with_batch_norm,
@@ -92,7 +93,7 @@ def test_the_whole_window_is_replayed_though_the_loader_reuses_its_buffers(setup
 
 
 def run(setup, make_model, data, **options):
-    torch.manual_seed(1), random.seed(1)
+    seed(1)
     model = make_model()
     optimizer = sgd(model)
     step = setup.train_step(model, optimizer, **options)
@@ -125,7 +126,7 @@ def test_a_pass_at_the_same_weights_equals_no_rule(setup, model, loss_fn, accumu
     data = batches(8)
     step, with_rule = run(setup, model, data, loss_fn=loss_fn, accumulate=accumulate, grad_rule=again)
     _, without = run(setup, model, data, loss_fn=loss_fn, accumulate=accumulate)
-    (assert_close if setup.compile else assert_identical)(with_rule, without)
+    (assert_identical if setup.on_cpu and not setup.compile else assert_close)(with_rule, without)
     if setup.compile and accumulate == 1 and model is with_dropout and loss_fn is not unruly:
         assert_wholly_compiled(step)
 

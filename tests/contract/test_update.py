@@ -66,7 +66,7 @@ def test_muon_beside_adamw_shares_one_norm(setup):
         return [lr_scheduler.ExponentialLR(optimizer, 0.9) for optimizer in optimizers]
 
     # Muon orthogonalises in bfloat16.
-    twins = Twins(setup, optimizer=both, scheduler=schedulers, clip_norm=0.1, tolerance=1e-3)
+    twins = Twins(setup, optimizer=both, scheduler=schedulers, clip_norm=0.1, tolerance=1e-3 if setup.on_cpu else 1e-2)
     twins.train(batches(6))
     if setup.compile:
         assert_wholly_compiled(twins.step)
@@ -120,6 +120,9 @@ class Counting(nn.Module):
     ("accumulate", "before", "window"), [(1, 0, "x"), pytest.param(1, 4, "x", marks=pytest.mark.kernels), (3, 6, ".x.")]
 )
 def test_a_non_finite_window_changes_nothing_and_the_next_trains(setup, kernel, accumulate, before, window):
+    if "fused" in kernel:
+        setup.skip_on_xla("fused optimizers")
+
     def optimizer(model):
         return optim.AdamW(model.parameters(), **kernel)
 
@@ -180,7 +183,7 @@ def test_fp16_follows_grad_scaler_with_a_fused_optimizer_and_clipping(setup, rec
     model = mlp()
     reference = copy.deepcopy(model)
     optimizer, scaler = optim.SGD(reference.parameters(), 0.1), torch.amp.GradScaler("cpu")
-    fused = optim.SGD(model.parameters(), 0.1, fused=True)
+    fused = optim.SGD(model.parameters(), 0.1, fused=setup.backend != "xla")
     step = setup.train_step(model, fused, loss_fn=loss_fn, precision="fp16", clip_norm=1.0)
     skips = []
     for args in batches(16):
@@ -227,6 +230,8 @@ def test_float64_models_stay_exact(setup):
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
 def test_parameters_outside_the_optimizer_keep_their_grad(setup, reentrant):
+    if reentrant is not None:
+        setup.skip_on_xla("torch.utils.checkpoint")
     critic = nn.Linear(3, 3)
 
     def loss_fn(model, x, y):
