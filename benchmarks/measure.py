@@ -12,8 +12,6 @@ from collections.abc import Callable
 import torch
 from torch._inductor.utils import fresh_cache
 
-from .recipes import RECIPES, TUNED
-
 WARM_UP_STEPS = 8
 SECONDS_PER_TURN = 0.15
 # Enough distinct batches that no model memorises them: a loss near 0 brings slow denormal numbers.
@@ -44,12 +42,14 @@ class Entry:
         return max(0.0, self.warm_up_seconds - WARM_UP_STEPS * self.median)
 
 
-def measure(workload, names, rounds, device, cold):
+def measure(workload, recipes, rounds, device, cold):
     torch.compiler.reset()
     torch.manual_seed(0)
-    model = workload.model().to(device)
+    model = workload.model()
     batches = [tuple(tensor.to(device) for tensor in workload.batch()) for _ in range(BATCHES)]
-    entries = [warm_up(name, copy.deepcopy(model), batches, cold) for name in names]
+    entries = [
+        warm_up(name, recipe, copy.deepcopy(model).to(device), batches, cold) for name, recipe in recipes.items()
+    ]
     check_losses(entries)
     steps = max(3, round(SECONDS_PER_TURN / min(timed(entry, 0, 5) for entry in entries)))
     order = random.Random(0)
@@ -57,16 +57,17 @@ def measure(workload, names, rounds, device, cold):
         for entry in order.sample(entries, len(entries)):
             timed(entry, 0, 1)  # refill the caches after another recipe's turn
             entry.seconds_per_step.append(timed(entry, index * steps, steps))
-    for entry in entries:
+    for entry in entries if device != "xla" else ():  # the profiler does not see XLA's memory
         entry.peak_bytes = peak_bytes(entry)
     return entries
 
 
-def warm_up(name, model, batches, cold):
-    if name in TUNED and batches[0][0].ndim == 4:
+def warm_up(name, recipe, model, batches, cold):
+    tuned = not name.startswith("stepfn") and name != "plain loop"
+    if tuned and batches[0][0].ndim == 4 and not batches[0][0].is_xla:
         model = model.to(memory_format=torch.channels_last)
         batches = [(x.contiguous(memory_format=torch.channels_last), y) for x, y in batches]
-    train = RECIPES[name](model)
+    train = recipe(model)
     with fresh_cache() if cold else contextlib.nullcontext():
         start = time.perf_counter()
         losses = [train([batch]).item() for batch in batches[:WARM_UP_STEPS]]

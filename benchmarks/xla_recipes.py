@@ -1,0 +1,41 @@
+"""Ways to train on an XLA device, as torch_xla's guide teaches them."""
+
+from functools import partial
+
+import torch
+import torch_xla
+from torch.nn.utils import clip_grad_norm_
+
+from .recipes import CLIP_NORM, adamw, looped, with_stepfn
+from .workloads import loss_fn
+
+
+def lazy_loop(model, compiled=None):
+    optimizer, params = adamw(model, capturable=compiled == "step"), list(model.parameters())
+    compute_loss = torch.compile(loss_fn, backend="openxla") if compiled == "loss" else loss_fn
+
+    def update(x, y):
+        optimizer.zero_grad()
+        loss = compute_loss(model, x, y)
+        loss.backward()
+        clip_grad_norm_(params, CLIP_NORM)
+        optimizer.step()
+        return loss
+
+    update = torch.compile(update, backend="openxla") if compiled == "step" else update
+
+    def step(x, y):
+        loss = update(x, y)
+        torch_xla.sync()
+        return loss
+
+    return looped(step)
+
+
+RECIPES = {
+    "stepfn": with_stepfn,
+    "stepfn, compile=False": partial(with_stepfn, compile=False),
+    "torch.compile(loss, openxla)": partial(lazy_loop, compiled="loss"),
+    "torch.compile(step, openxla)": partial(lazy_loop, compiled="step"),
+    "plain loop": lazy_loop,
+}
