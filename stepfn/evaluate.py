@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, NamedTuple
+from typing import Any, Iterable, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from . import internals
-from .backends import Backend, BackendSpec, resolve
+from .backends import Backend, BackendSpec, Ipu, resolve
 from .compilation import CompileMode, check_compile
 from .counts import COUNT_FN_ADVICE, Count, CountFn, count_items
 from .errors import StepError, check_callable
@@ -80,6 +80,11 @@ def make_eval_step(
     check_callable("count_fn", count_fn)
     check_compile(compile)
     target = resolve(backend, model)
+    if isinstance(target, Ipu):  # it has no autocast, and a step of its own with the same members
+        from .ipu.evaluate import IpuEvalStep
+
+        plain = make_forward(model, loss_fn, "fp32", target.device)
+        return cast(EvalStep, IpuEvalStep(plain, count_fn, target, precision, compile))
     forward = make_forward(model, loss_fn, precision, target.device)
     if backend != "auto":
         target.place(model, ())

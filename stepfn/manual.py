@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .backends import Backend, BackendSpec, resolve
+from .backends import Backend, BackendSpec, Ipu, resolve
 from .errors import StepError, bad_argument, check_number
 from .gradients import backward_into
 from .hooks import HookEvent, HookLists, Hooks, emit, gather_hooks
@@ -139,6 +139,11 @@ def make_manual_step(
         )
     checked, hook_lists = check_optimizers(optimizers, model), gather_hooks(hooks)
     target = resolve(backend, model)
+    if isinstance(target, Ipu):
+        raise StepError(
+            'make_manual_step cannot go with backend="ipu", whose device program owns backward and the update. '
+            "Use make_train_step, or another backend."
+        )
     forward = make_forward(model, None, precision, target.device)
     if backend != "auto":
         target.place(model, checked)

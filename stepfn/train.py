@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Literal, Sequence
+from typing import Literal, Sequence, cast
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from .backends import BackendSpec, resolve
+from .backends import BackendSpec, Ipu, resolve
 from .closures import wants_closure
 from .compilation import CompileMode, check_compile
 from .counts import CountFn
@@ -72,7 +72,7 @@ def make_train_step(
     optimizers = check_optimizers(optimizer, model)
     target = resolve(backend, model)
     recipe = Recipe(
-        forward=make_forward(model, loss_fn, precision, target.device),
+        forward=make_forward(model, loss_fn, "fp32" if isinstance(target, Ipu) else precision, target.device),
         optimizer=optimizer,
         optimizers=optimizers,
         schedulers=check_schedulers(scheduler, optimizers),
@@ -86,6 +86,10 @@ def make_train_step(
             skip_nonfinite=skip_nonfinite is not False,
         ),
     )
+    if isinstance(target, Ipu):  # it has no autocast, and a step of its own with the same members
+        from .ipu.train import IpuTrainStep
+
+        return cast(TrainStep, IpuTrainStep(recipe, target, precision, skip_nonfinite, compile))
     if precision == "fp16":
         _check_loss_scaling(recipe)
     if backend != "auto":

@@ -1,0 +1,37 @@
+"""The eval step on the IPU."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from ..backends import Ipu
+from ..batches import Batch
+from ..compilation import CompileMode
+from ..counts import CountFn, count_items
+from ..evaluate import EvalOutput
+from ..losses import Forward
+from .graph import join
+from .inputs import cut
+from .lifecycle import IpuStep
+from .refusals import check_settings
+
+
+class IpuEvalStep(IpuStep):
+    """Call it with one batch. Built by `make_eval_step`."""
+
+    def __init__(
+        self, forward: Forward, count_fn: CountFn | None, backend: Ipu, precision: str, compile: CompileMode
+    ) -> None:
+        check_settings(forward.model, precision, compile)
+        super().__init__(dataclasses.replace(forward, precision=precision), backend, compile, accumulate=None)
+        self._count_fn = count_fn
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> EvalOutput:
+        self._check_usable()
+        batch, outline = self._take(args, kwargs)
+        count = count_items(self._count_fn, Batch(args, kwargs))
+        shards = cut(batch, 1 if count is None else float(count), self._count_fn, self._replicas)
+        program = self._program or self._compile(batch, shards[0], outline, mirror=None)
+        program.check_model()
+        return EvalOutput(*join(program.run(shards), shards, program.trace), count)

@@ -1,0 +1,135 @@
+"""A call's arguments as PopTorch needs them: a fixed outline, and flat tensors cut into one shard per replica."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import numbers
+from collections import OrderedDict
+from types import ModuleType, SimpleNamespace
+from typing import Any, Callable, Dict, Iterable, Iterator, Mapping, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from ..batches import Batch, is_movable
+from ..counts import CountFn, count_items, first_dimensions
+from ..errors import StepError
+from ..trees import map_attributes, map_leaves
+from .refusals import refusal
+
+Outline = Dict[str, str]
+
+CONSTANTS = (type(None), numbers.Number, str, bytes, enum.Enum, torch.dtype)
+INT32 = torch.iinfo(torch.int32)
+
+
+class Shard(NamedTuple):
+    """One replica's part of a micro-batch, and how many of its items are in it."""
+
+    tensors: list[Tensor]
+    items: float
+
+
+def map_tensors(change: Callable[[Tensor], Any], tree: Any, open_objects: tuple[int, ...] = ()) -> Any:
+    def visit(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return change(leaf)
+        if callable(leaf) or isinstance(leaf, (ModuleType, *CONSTANTS)) or id(leaf) in open_objects:
+            return leaf
+        if isinstance(leaf, PackedSequence):
+            return leaf._replace(data=change(leaf.data))
+        return map_attributes(lambda inner: map_tensors(change, inner, (*open_objects, id(leaf))), leaf)
+
+    return map_leaves(visit, tree)
+
+
+def tensors_of(tree: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def collect(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(collect, tree)
+    return found
+
+
+def with_tensors(tree: Any, tensors: Iterable[Tensor]) -> Any:
+    remaining = iter(tensors)
+    return map_tensors(lambda _: next(remaining), tree)
+
+
+def outline_of(batch: Batch) -> Outline:
+    """All that a compiled program fixes about a call, by place in the arguments."""
+    return dict([*_describe(batch.args, "args"), *_describe(batch.kwargs, "kwargs")])
+
+
+def check_outline(expected: Outline, found: Outline) -> None:
+    if found == expected:
+        return
+    place = next(key for key in (*expected, *found) if expected.get(key) != found.get(key))
+    raise StepError(
+        f"{place} is {found.get(place, 'absent')}, but this IPU step is fixed to {expected.get(place, 'its absence')}. "
+        "Give the loader `drop_last=True`, pad sequences to one length, and pass a value that varies as a tensor."
+    )
+
+
+def snapshot(batch: Batch, precision: str) -> Batch:
+    """A copy in the device's dtypes. The loader may refill its tensors before the window runs."""
+    copied: Batch = map_tensors(lambda tensor: _narrowed(tensor, precision), batch)
+    return copied
+
+
+def cut(batch: Batch, count: float, count_fn: CountFn | None, replicas: int) -> list[Shard]:
+    tensors = tensors_of(batch)
+    if replicas == 1:
+        return [Shard(tensors, count)]
+    sizes = sorted(first_dimensions(batch))
+    if len(sizes) != 1 or sizes[0] % replicas:
+        raise StepError(
+            f"replicationFactor({replicas}) splits every tensor's rows among the replicas, but this call's tensors "
+            f"have {sizes} rows. Use one batch size that {replicas} divides, and keep other tensors in model buffers."
+        )
+    parts = [[item.chunk(replicas)[index] if item.ndim else item for item in tensors] for index in range(replicas)]
+    shares = [float(count_items(count_fn, with_tensors(batch, part)) or 0) for part in parts]
+    return [Shard(part, count * share / (sum(shares) or 1)) for part, share in zip(parts, shares)]
+
+
+def _describe(node: Any, place: str) -> Iterator[tuple[str, str]]:
+    if isinstance(node, Tensor):
+        yield place, f"a {node.dtype} tensor of shape {tuple(node.shape)}"
+    elif isinstance(node, CONSTANTS) or (callable(node) and not isinstance(node, nn.Module)):
+        yield place, repr(node)
+    else:
+        children = _children(node, place)
+        order = f" of {list(node)}" if isinstance(node, OrderedDict) else ""
+        yield place, f"a {type(node).__name__}{order}"
+        for key, child in children:
+            yield from _describe(child, f"{place}[{key!r}]")
+
+
+def _children(node: Any, place: str) -> Iterable[tuple[Any, Any]]:
+    if isinstance(node, Mapping):
+        return node.items()
+    if isinstance(node, (list, tuple)) and not isinstance(node, PackedSequence):
+        return enumerate(node)
+    if dataclasses.is_dataclass(node):
+        return [(field.name, getattr(node, field.name)) for field in dataclasses.fields(node)]
+    if isinstance(node, SimpleNamespace) or (is_movable(node) and not isinstance(node, PackedSequence)):
+        return vars(node).items()
+    reason = "the device would keep the first call's contents for good"
+    raise refusal(f"{place}, a {type(node).__name__},", reason, "Pass tensors of fixed shape, in any container")
+
+
+def _narrowed(tensor: Tensor, precision: str) -> Tensor:
+    if tensor.is_complex():
+        raise refusal(f"An argument in {tensor.dtype}", "the IPU has no complex type", "Use `torch.view_as_real`")
+    if tensor.dtype == torch.int64 and bool(((tensor < INT32.min) | (tensor > INT32.max)).any()):
+        what = f"An argument with values from {int(tensor.min())} to {int(tensor.max())}"
+        raise refusal(what, "PopTorch cuts integers to 32 bits", "Keep them below 2**31")
+    dtype = tensor.dtype
+    if tensor.is_floating_point() and dtype != torch.float16:
+        dtype = torch.float16 if precision == "fp16" and tensor.ndim else torch.float32
+    return tensor.detach().to("cpu", dtype, copy=True)

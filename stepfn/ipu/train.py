@@ -1,0 +1,179 @@
+"""The train step on the IPU: calls fill a window on the host, and the last one runs it in one device call."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import warnings
+from typing import Any, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ..backends import Ipu
+from ..batches import Batch
+from ..checkpoint import check_objects, load_objects, objects_state
+from ..compilation import CompileMode
+from ..counts import COUNT_FN_ADVICE, count_items, first_dimensions
+from ..errors import StepError
+from ..hooks import HookEvent, emit
+from ..optimizers import advance, check_ownership, owned_parameters
+from ..recipe import Recipe
+from ..step import StepOutput
+from .graph import join, mean_of
+from .inputs import Outline, Shard, cut
+from .lifecycle import IpuStep
+from .mirror import Mirror
+from .program import Program
+from .refusals import check_gradient_flow, check_recipe, check_settings, refusal
+from .state import Saved, decode, encode
+
+
+class IpuTrainStep(IpuStep):
+    """Call it with one micro-batch. Built by `make_train_step`.
+
+    A call that raises before the device has run leaves the open window as it was.
+    """
+
+    def __init__(
+        self, recipe: Recipe, backend: Ipu, precision: str, skip_nonfinite: object, compile: CompileMode
+    ) -> None:
+        check_settings(recipe.forward.model, precision, compile)
+        check_recipe(recipe, skip_nonfinite)
+        policy = recipe.policy
+        super().__init__(dataclasses.replace(recipe.forward, precision=precision), backend, compile, policy.accumulate)
+        fp16 = precision == "fp16"
+        self._mirror = Mirror(self._poptorch, recipe.optimizers[0], policy.clip_norm, fp16, self._shards_per_run)
+        check_gradient_flow(recipe)
+        self._recipe = recipe
+        self._window: tuple[list[Shard], ...] = ()
+        self._windows_closed = 0
+        self._example: Batch | None = None
+        self._random_at_compile: list[int] = [self._options.random_seed]
+
+    @property
+    def pending(self) -> int:
+        """Micro-batches in the open window."""
+        return len(self._window)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> StepOutput:
+        self._check_usable()
+        batch, outline = self._take(args, kwargs)
+        shards = cut(batch, self._count(Batch(args, kwargs)), self._recipe.count_fn, self._replicas)
+        program = self._ready(batch, shards[0], outline)
+        if self._shards_per_run > 1 and not all(shard.items for shard in shards):
+            _check_repeatable(program, "A micro-batch with a count of 0", "Leave it out in your loop")
+        window = (*self._window, shards)
+        if len(window) == self._recipe.policy.accumulate:
+            return self._close_window(program, window)
+        self._window = window
+        return StepOutput(None, None, closed_window=False)  # type: ignore[arg-type]
+
+    def flush(self) -> StepOutput | None:
+        """Close a short window, filled with repeats of weight zero. `None` if nothing is pending."""
+        self._check_usable()
+        if not self._window:
+            return None
+        if self._example is None or self._outline is None:
+            raise StepError(
+                "The loaded window's arguments were in containers that a state cannot hold. Call the step once "
+                "before `flush()`, or pass plain tuples, lists and dicts."
+            )
+        program = self._ready(self._example, self._window[0][0], self._outline)
+        what = f"flush() of {self.pending} micro-batches with accumulate={self._recipe.policy.accumulate}"
+        _check_repeatable(program, what, "Leave the window open for the next epoch, or make epochs whole windows")
+        return self._close_window(program, self._window)._replace(aux=None)
+
+    def close(self) -> None:
+        """Free the device, and give the model its final weights back. An open window is dropped, with a warning."""
+        super().close()
+        dropped, self._window = self.pending, ()
+        if dropped:
+            message = f"The step was closed with {dropped} micro-batches pending. Call `flush()` first to apply them."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that the step needs to go on, with the device's moments and random state, and the open window."""
+        self._check_usable()
+        random = self._random_at_compile if self._program is None else self._program.random_state
+        progress = (self._windows_closed, self._window, self._outline, self._example)
+        saved = Saved(self._mirror.state(), random, torch.get_rng_state(), *progress)
+        # A copy, or a later download would move the weights on while the moments stay.
+        return copy.deepcopy({**objects_state(self._recipe), "ipu": encode(saved, self._saved_settings())})
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from `state`, or refuse it and change nothing. The next call compiles anew."""
+        self._check_usable()
+        check_objects(self._recipe, state)
+        saved = decode(state, self._saved_settings())
+        self._release()
+        load_objects(self._recipe, state)
+        self._mirror.restart(saved.moments)
+        self._random_at_compile = saved.device_random or self._random_at_compile
+        self._windows_closed = saved.windows_closed
+        self._window, self._outline, self._example = saved.window, saved.outline, saved.example
+        if saved.host_random is not None:
+            torch.set_rng_state(saved.host_random)
+
+    def _saved_settings(self) -> dict[str, Any]:
+        accumulate = self._recipe.policy.accumulate
+        return {"accumulate": accumulate, "replicas": self._replicas, "precision": self._forward.precision}
+
+    def _count(self, batch: Batch) -> float:
+        count, accumulate = count_items(self._recipe.count_fn, batch), self._recipe.policy.accumulate
+        if count is None and accumulate > 1:
+            raise StepError(
+                f"The tensors in this call disagree on the batch size ({sorted(first_dimensions(batch))}), which "
+                f"accumulate={accumulate} needs to weight it. {COUNT_FN_ADVICE}"
+            )
+        return 1.0 if count is None else float(count)
+
+    def _ready(self, batch: Batch, shard: Shard, outline: Outline) -> Program:
+        """The compiled program, provided that it still does what the model and the optimizer say."""
+        if self._program is not None:
+            self._program.check_model()
+        self._mirror.check()
+        check_gradient_flow(self._recipe)
+        if self._program is not None:
+            return self._program
+        check_ownership(owned_parameters(self._recipe.optimizers), self._forward.model)
+        program = self._compile(batch, shard, outline, self._mirror)
+        self._example = batch
+        program.random_state = self._random_at_compile
+        return program
+
+    def _close_window(self, program: Program, window: Sequence[list[Shard]]) -> StepOutput:
+        losses, aux = self._run(program, window)
+        window_loss = mean_of(losses, [sum(shard.items for shard in call) for call in window])
+        recipe, number = self._recipe, self._windows_closed
+        self._window, self._windows_closed = (), number + 1
+        events = [HookEvent(self._forward.model, recipe.optimizer, loss, at, number) for at, loss in enumerate(losses)]
+        try:
+            for event in events:
+                emit(recipe.hooks.after_backward, event)
+        finally:  # the update has happened, whatever a hook does
+            advance(recipe.schedulers)
+        emit(recipe.hooks.after_update, dataclasses.replace(events[-1], window_loss=window_loss))
+        return StepOutput(losses[-1], aux, True, window_loss)
+
+    def _run(self, program: Program, window: Sequence[list[Shard]]) -> tuple[list[Tensor], Any]:
+        """Each micro-batch's loss, and the last one's aux."""
+        shards = [shard for call in window for shard in call]
+        losses, aux = [torch.tensor(torch.nan) for _ in window], None
+        repeat = next((Shard(shard.tensors, 0.0) for shard in shards if shard.items), None)
+        if repeat is None:
+            return losses, aux
+        # An empty shard is replaced too: its gradient may be NaN, which no weight cancels.
+        filled = [shard if shard.items else repeat for shard in shards]
+        results = program.run(filled + [repeat] * (self._shards_per_run - len(filled)))
+        for index, call in enumerate(window):
+            if any(shard.items for shard in call):
+                start = index * self._replicas
+                losses[index], aux = join(results[start : start + self._replicas], call, program.trace)
+        return losses, (aux if all(shard.items for shard in window[-1]) else None)
+
+
+def _check_repeatable(program: Program, what: str, fix: str) -> None:
+    if program.trace.edited_buffers:
+        buffer = program.trace.edited_buffers[0]
+        raise refusal(what, f"the gap is filled with repeats of weight zero, which would still update {buffer!r}", fix)
