@@ -186,7 +186,11 @@ def test_a_loader_may_refill_its_tensors():
 
 
 def test_empty_micro_batches_and_windows_add_nothing():
-    pair = Pair(optimizer=adamw, accumulate=2, count_fn=count_labels, scheduler=lambda item: StepLR(item, 1, 0.5))
+    def loss_fn(model, x, y):  # with no labels, its gradient is NaN too
+        valid = y != -100
+        return (F.cross_entropy(model(x), y.clamp(min=0), reduction="none") * valid).sum() / valid.sum()
+
+    pair = Pair(mlp, adamw, loss_fn, lambda item: StepLR(item, 1, 0.5), accumulate=2, count_fn=count_labels)
     outputs = pair.train([masked(valid) for valid in (0, 3, 0, 0, 5, 0, 2, 8)])
     assert [bool(output.window_loss > 0) for output in outputs[1::2]] == [True, False, True, True]
     pair.check()
