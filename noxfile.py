@@ -1,8 +1,10 @@
 """`nox` checks everything. Each session installs what it needs into an environment of its own."""
 
+from pathlib import Path
+
 import nox
 
-nox.options.sessions = ["cpu"]
+nox.options.sessions = ["cpu", "xla", "ipu"]
 nox.options.error_on_missing_interpreters = True
 
 
@@ -16,9 +18,30 @@ def cpu(session):
     session.run("pytest", "--all-kernels", *session.posargs)
 
 
+@nox.session(python="3.11")
+def xla(session):
+    """The contract suite and XLA's own tests, on real torch_xla and its CPU device."""
+    session.install("-e", ".[xla,test]")
+    session.run("pytest", "-k", "xla", *session.posargs, env={"PJRT_DEVICE": "CPU"})
+
+
+@nox.session(python="3.8")
+def ipu(session):
+    """The eager contract suite and the IPU tests, on the only Python and torch that PopTorch accepts."""
+    session.install("torch==2.0.1", "numpy<2", "-e", ".[test]")
+    session.run("pytest", *session.posargs)
+
+
 @nox.session
 @nox.parametrize("torch", ["torch==2.9.0", "torch==2.13.0", "torch"], ids=["2.9", "2.13", "newest"])
 def versions(session, torch):
     """The contract suite on the oldest, the pinned and the newest torch that compile."""
     session.install(torch, "-e", ".[test]")
     session.run("pytest", "tests/contract", *session.posargs)
+
+
+@nox.session
+def notebooks(session):
+    """Run the notebooks, and save them with their outputs."""
+    session.install("torch==2.13.0", "-e", ".[demo]", "matplotlib", "nbclient", "ipykernel")
+    session.run("jupyter", "execute", "--inplace", *sorted(Path("notebooks").glob("*.ipynb")))

@@ -63,7 +63,7 @@ def measure(workload, recipes, rounds, device, cold):
 
 
 def warm_up(name, recipe, model, batches, cold):
-    tuned = not name.startswith("stepfn") and name != "plain loop"
+    tuned = not name.startswith(("stepfn", "plain loop"))
     if tuned and batches[0][0].ndim == 4 and not batches[0][0].is_xla:
         model = model.to(memory_format=torch.channels_last)
         batches = [(x.contiguous(memory_format=torch.channels_last), y) for x, y in batches]

@@ -1,6 +1,6 @@
 """Ways to train. Each takes a model and returns a function that trains on a list of batches and gives the last loss.
 
-Peers get every tuning that applies to them, and skip the finite check that stepfn makes. stepfn gets its defaults.
+Peers get every tuning that applies to them, and are spared the finite check. stepfn gets its defaults.
 """
 
 from functools import partial
@@ -34,13 +34,14 @@ def with_stepfn(model, **options):
     return looped(lambda x, y: step(x, y).loss)
 
 
-def hand_step(model, optimizer, compile_loss=False, compile_update=False, foreach=True):
+def hand_step(model, optimizer, compile_loss=False, compile_update=False, foreach=True, skip=False):
     params = list(model.parameters())
     compute_loss = torch.compile(loss_fn, dynamic=False) if compile_loss else loss_fn
 
     def update():
-        clip_grad_norm_(params, CLIP_NORM, foreach=foreach)
-        optimizer.step()
+        norm = clip_grad_norm_(params, CLIP_NORM, foreach=foreach)
+        if not skip or norm.isfinite():
+            optimizer.step()
 
     update = torch.compile(update, dynamic=False) if compile_update else update
 
@@ -54,8 +55,8 @@ def hand_step(model, optimizer, compile_loss=False, compile_update=False, foreac
     return step
 
 
-def plain_loop(model):
-    return looped(hand_step(model, adamw(model), foreach=None))
+def plain_loop(model, skip=False):
+    return looped(hand_step(model, adamw(model), foreach=None, skip=skip))
 
 
 def fused_loop(model, compiled=False):
@@ -71,6 +72,7 @@ RECIPES = {
     "stepfn": with_stepfn,
     "stepfn, compile=False": partial(with_stepfn, compile=False),
     "plain loop": plain_loop,
+    "plain loop, finite check": partial(plain_loop, skip=True),
     "fused optimizer": fused_loop,
     "torch.compile, fused optimizer": partial(fused_loop, compiled=True),
     "torch.compile, compiled optimizer": compiled_optimizer,

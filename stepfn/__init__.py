@@ -1,6 +1,7 @@
 """Functional, composable training steps for PyTorch."""
 
 from . import backends
+from .checkpoint import save
 from .counts import count_tokens
 from .early_stopping import EarlyStopping
 from .errors import StepError
@@ -32,4 +33,5 @@ __all__ = [
     "make_train_step",
     "mean_loss",
     "sam",
+    "save",
 ]

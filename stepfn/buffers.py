@@ -28,6 +28,12 @@ def snapshot(model: nn.Module) -> Snapshot:
     return [SavedBuffer(holder, name, tensor, _values(tensor)) for holder in slots for name, tensor in holder.items()]
 
 
+def places(model: nn.Module) -> dict[str, tuple[internals.Slots, str]]:
+    """Where each buffer is held, by its full name."""
+    holders = {prefix: internals.own_buffers(module) for prefix, module in model.named_modules()}
+    return {f"{prefix}.{key}".lstrip("."): (slots, key) for prefix, slots in holders.items() for key in slots}
+
+
 def _values(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None or nn.parameter.is_lazy(tensor) else tensor.detach().clone()
 

@@ -29,7 +29,7 @@ class Compilation:
         self.report = Report()
         self.captured: Captured | None = None
         self._eager_update: Captured | None = None
-        self._calls = 0
+        self.calls = 0
         self._required = mode is True
         self._wanted = mode is not False
         self._forward = forward
@@ -37,8 +37,8 @@ class Compilation:
 
     def next_call(self) -> Captured | None:
         """Count a call, and return the compiler if that call may use it."""
-        self._calls += 1
-        if self._wanted and self.captured is None and (self._required or self._calls > EAGER_CALLS):
+        self.calls += 1
+        if self._wanted and self.captured is None and (self._required or self.calls > EAGER_CALLS):
             self._start()
         return self.captured
 
@@ -49,7 +49,7 @@ class Compilation:
             if compiler is not None:
                 from .capture.captured import Captured
 
-                self._eager_update = Captured(self._forward, compiler, Report(), required=False)
+                self._eager_update = Captured(self._forward, compiler, Report(quiet=True), required=False)
         return self.captured or self._eager_update
 
     def status(self) -> str:

@@ -22,6 +22,7 @@ from .backends.native import native_backend
 from .backends.xla_versions import LIBTPU_PACKAGES, check_versions, describe_installed, installed_version
 from .compilation import OLDEST_TORCH
 from .errors import StepError
+from .ipu.sdk import import_poptorch
 from .report import first_line
 from .train import make_train_step
 
@@ -152,11 +153,11 @@ def _xla_devices() -> str:
 
 def _ipu_devices() -> str:
     try:
-        poptorch = importlib.import_module("poptorch")
-    except ModuleNotFoundError as error:
-        if error.name != "poptorch":
-            raise
-        raise Absent("poptorch is not installed; it comes with Graphcore's Poplar SDK") from None
+        poptorch = import_poptorch()
+    except StepError as error:
+        if getattr(error.__cause__, "name", None) == "poptorch":
+            raise Absent(f"poptorch is not installed. {error}") from None
+        raise
     return "IPU hardware" if poptorch.ipuHardwareIsAvailable() else "no IPU hardware"
 
 

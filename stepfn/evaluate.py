@@ -16,7 +16,8 @@ from .lifecycle import Step
 from .losses import Forward, LossFn, check_model_and_loss, make_forward
 from .outputs import detached, detached_tensor
 from .precision import Precision
-from .window import Mean, at_least_float32, zeroed_if_empty
+from .replicas import Replicas
+from .window import Mean, at_least_float32, widest_float, zeroed_if_empty
 
 
 class EvalOutput(NamedTuple):
@@ -30,6 +31,10 @@ class EvalOutput(NamedTuple):
     count: Count | None  # type: ignore[assignment]
 
 
+class _OfOneReplica(EvalOutput):
+    replicas: Replicas
+
+
 class EvalStep(Step):
     """Call it with one batch. Built by `make_eval_step`."""
 
@@ -37,6 +42,7 @@ class EvalStep(Step):
         super().__init__(forward, backend, compile)
         self._forward = forward
         self._count_fn = count_fn
+        self._replicas = backend.replicas()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> EvalOutput:
         self._check_usable()
@@ -50,7 +56,8 @@ class EvalStep(Step):
             with torch.no_grad():
                 result = None if captured is None else captured.evaluate(batch)
                 if result is None:
-                    loss, aux = self._forward(*batch)
+                    with self._backend.eager_context():
+                        loss, aux = self._forward(*batch)
                     result = detached_tensor(loss), detached(aux)
                     if captured is not None:
                         captured.ran_eagerly()
@@ -60,7 +67,11 @@ class EvalStep(Step):
                 if module.training != training:
                     module.train(training)
         self._backend.barrier()
-        return EvalOutput(*result, count)
+        if self._replicas is None:
+            return EvalOutput(*result, count)
+        output = _OfOneReplica(*result, count)
+        output.replicas = self._replicas
+        return output
 
 
 def make_eval_step(
@@ -91,20 +102,25 @@ def make_eval_step(
     return EvalStep(forward, count_fn, target, compile)
 
 
-def mean_loss(outputs: Iterable[EvalOutput]) -> Tensor:
-    """The count-weighted mean of the losses, as a 0-d tensor on their device. NaN if every count is 0."""
+def mean_loss(outputs: Iterable[EvalOutput], across_ranks: bool = True) -> Tensor:
+    """The count-weighted mean of the losses, as a 0-d tensor on their device. NaN if every count is 0.
+
+    The outputs of a replicated model are averaged over all ranks, unless `across_ranks` is false.
+    """
     total: Tensor | None = None
     items: Count = 0
     dtype = torch.float32
     for output in outputs:
         count = _count_of(output)
         dtype = at_least_float32(output.loss).dtype
-        # A float32 sum drifts over many batches; MPS has nothing wider.
-        loss = output.loss.to(dtype if output.loss.device.type == "mps" else torch.float64)
+        loss = output.loss.to(widest_float(output.loss.device))  # a float32 sum drifts over many batches
         weighted = zeroed_if_empty(Mean(loss, {}, count)).loss * count
         total, items = weighted if total is None else total + weighted, items + count
     if total is None:
         raise StepError("mean_loss was given no outputs. Check that the loader is not empty, or already used up.")
+    if across_ranks and isinstance(output, _OfOneReplica):
+        total, items = sums = [total, total.new_zeros(()) + items]
+        output.replicas.sum_(sums)
     return (total / items).to(dtype)
 
 

@@ -22,7 +22,7 @@ def is_being_traced(tensor: Tensor) -> bool:
 
 
 def is_free_to_read(tensor: Tensor) -> bool:
-    return tensor.device.type == "cpu" and not is_being_traced(tensor)
+    return tensor.is_cpu and not is_being_traced(tensor)
 
 
 def edit_stamp(tensors: Iterable[Tensor]) -> list[tuple[int, int]]:
@@ -55,18 +55,23 @@ def scale_all_(tensors: list[Tensor], factor: Tensor) -> None:
 
 def submodules(model: nn.Module) -> list[nn.Module]:
     """Parents before children, like `model.modules()`, but several times faster: it runs on every call."""
-    found, seen = [model], {id(model)}
+    found, seen = [model], {None, model}
     for module in found:
-        for child in module._modules.values():
-            if child is not None and id(child) not in seen:
-                seen.add(id(child))
-                found.append(child)
+        if module._modules:
+            for child in module._modules.values():
+                if child not in seen:
+                    seen.add(child)
+                    found.append(child)  # type: ignore[arg-type]
     return found
 
 
 def buffer_slots(model: nn.Module) -> list[Slots]:
     """The dicts in which the model's modules hold their buffers."""
     return [module._buffers for module in submodules(model) if module._buffers]
+
+
+def own_buffers(module: nn.Module) -> Slots:
+    return module._buffers
 
 
 def tensor_slots(model: nn.Module) -> Iterator[Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, ContextManager, Sequence
+from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from .losses import Forward, check_model_and_loss, make_forward
 from .optimizers import Owned, check_optimizers, owned_parameters
 from .outputs import detached, detached_tensor
 from .precision import Precision
+from .replicas import Replicas
 from .update import clip_, global_norm
 
 
@@ -25,12 +26,19 @@ class Ops:
     """What a manual step's function may do. It is valid for one call."""
 
     def __init__(
-        self, forward: Forward, optimizers: Sequence[Optimizer], owned: Owned, hooks: HookLists, call: int
+        self,
+        forward: Forward,
+        optimizers: Sequence[Optimizer],
+        owned: Owned,
+        hooks: HookLists,
+        replicas: Replicas | None,
+        call: int,
     ) -> None:
         self._forward = forward
         self._optimizers = optimizers
         self._owned = owned
         self._hooks = hooks
+        self._replicas = replicas
         self._call = call
         self._backwards = 0
         self._loss = torch.tensor(torch.nan)
@@ -40,6 +48,8 @@ class Ops:
         if not isinstance(loss, Tensor) or (loss.numel() != 1 and keywords.get("gradient") is None):
             raise bad_argument("loss", loss, "pass a scalar tensor, or `gradient=` with a larger one")
         backward_into(loss, self._owned.params, **keywords)
+        if self._replicas is not None:
+            self._replicas.average_([param.grad for param in self._owned.params if param.grad is not None])
         self._loss = detached_tensor(loss)
         self._backwards += 1
         optimizers = self._optimizers
@@ -71,9 +81,14 @@ class Ops:
         dtype = self._forward.autocast
         return contextlib.nullcontext() if dtype is None else torch.autocast(self._forward.device_type, dtype)
 
-    def no_sync(self) -> ContextManager[Any]:
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
         """Around a forward and a backward pass whose gradients need not be averaged across replicas yet."""
-        return contextlib.nullcontext()
+        replicas, self._replicas = self._replicas, None
+        try:
+            yield
+        finally:
+            self._replicas = replicas
 
     def _check_known(self, optimizer: Optimizer) -> None:
         if not any(optimizer is known for known in self._optimizers):
@@ -108,9 +123,10 @@ class ManualStep(Step):
         self._check_usable()
         self._owned = self._owned.refreshed(self._optimizers, self._forward.model)
         batch = self._place(args, kwargs)
-        ops = Ops(self._forward, self._optimizers, self._owned, self._hooks, self._calls)
+        ops = Ops(self._forward, self._optimizers, self._owned, self._hooks, self._backend.replicas(), self._calls)
         self._calls += 1
-        result = detached(self._fn(ops, *batch.args, **batch.kwargs))
+        with self._backend.eager_context():
+            result = detached(self._fn(ops, *batch.args, **batch.kwargs))
         self._backend.barrier()
         return result
 

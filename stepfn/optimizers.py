@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from . import internals
 from .errors import StepError, bad_argument, one_or_many
-from .gradients import Gradients, lent
+from .gradients import Gradients
 
 
 def check_optimizers(optimizer: Any, model: nn.Module) -> tuple[Optimizer, ...]:
@@ -82,9 +82,14 @@ def check_schedulers(scheduler: Any, optimizers: Sequence[Optimizer]) -> tuple[L
 
 def step_eagerly(optimizers: Sequence[Optimizer], grads: Gradients, skipped: Tensor | None) -> None:
     if skipped is None or not skipped:
-        with lent(grads, list(grads)):
+        for param, grad in grads.items():
+            param.grad = grad
+        try:
             for optimizer in optimizers:
                 optimizer.step()
+        finally:
+            for param in grads:
+                param.grad = None
 
 
 def advance(schedulers: Sequence[LRScheduler]) -> None:

@@ -24,3 +24,8 @@ class Recipe(NamedTuple):
     passes_closure: bool
     hooks: HookLists
     policy: Policy
+
+    @property
+    def replays(self) -> bool:
+        """Whether a window may have to run again."""
+        return self.grad_rule is not None or self.passes_closure

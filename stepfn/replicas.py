@@ -15,14 +15,24 @@ class Replicas(abc.ABC):
     @abc.abstractmethod
     def size(self) -> int: ...
 
+    @property
+    @abc.abstractmethod
+    def rank(self) -> int: ...
+
     @abc.abstractmethod
     def sum_(self, tensors: list[Tensor]) -> None:
         """Replace each tensor by its sum over the replicas, in one collective."""
 
+    @torch.no_grad()
+    def average_(self, tensors: list[Tensor]) -> None:
+        self.sum_(tensors)
+        for tensor in tensors:
+            tensor.div_(self.size)
+
     def average(self, mean: Mean, params: list[Tensor]) -> Mean:
         """The count-weighted mean of all replicas' windows."""
         loss = at_least_float32(mean.loss)
-        items = mean.items if isinstance(mean.items, Tensor) else loss.new_tensor(mean.items)
+        items = mean.items if isinstance(mean.items, Tensor) else loss.new_zeros(()) + mean.items
         trained = [param for param in params if param.requires_grad]
         # Every replica must send the same tensors, whichever gradients it has.
         grads = [mean.grads[param] if param in mean.grads else torch.zeros_like(param) for param in trained]

@@ -14,7 +14,8 @@ SECONDS_BEFORE_NOTICE = 3.0
 
 
 class Report:
-    def __init__(self) -> None:
+    def __init__(self, quiet: bool = False) -> None:
+        self._log = (lambda *_: None) if quiet else logger.log
         self.compiled: list[str] = []
         self._declined: dict[str, str] = {}
         self._remarks: list[str] = []
@@ -27,7 +28,7 @@ class Report:
         """Say that `part` runs eagerly, once for each reason."""
         if reason not in self._declined:
             self._declined[reason] = part
-            logger.warning("stepfn is not compiling %s: %s", part, reason)
+            self._log(logging.WARNING, "stepfn is not compiling %s: %s", part, reason)
 
     @contextlib.contextmanager
     def compiling(self, part: str, cause: str | None) -> Iterator[None]:
@@ -36,7 +37,7 @@ class Report:
             yield
         recompiled = f"; recompiled because {cause}" if cause else ""
         self.compiled.append(f"Compiled {part} in {time.perf_counter() - start:.1f} s{recompiled}")
-        logger.info("%s", self.compiled[-1])
+        self._log(logging.INFO, "%s", self.compiled[-1])
 
     def lines(self) -> list[str]:
         declined = [f"Not compiled: {part}, because {reason}" for reason, part in self._declined.items()]
@@ -51,7 +52,7 @@ class Report:
     def notice_if_slow(self) -> Iterator[None]:
         # A warning, since Python shows nothing lower until logging is configured.
         message = "stepfn is compiling. This is not a hang; later calls reuse the result."
-        timer = threading.Timer(SECONDS_BEFORE_NOTICE, logger.warning, [message])
+        timer = threading.Timer(SECONDS_BEFORE_NOTICE, self._log, [logging.WARNING, message])
         was_busy, self._busy = self._busy, True
         if not was_busy:
             timer.start()

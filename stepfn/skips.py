@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from . import internals
 from .errors import StepError
 from .precision import LossScale, initial_scale, next_scale
 
@@ -31,6 +32,8 @@ def initial_health(device: torch.device, scaled: bool) -> Health:
 
 
 def next_health(health: Health, loss: Tensor, nonfinite: Tensor, skipped: Tensor) -> Health:
+    if health.scale is None and internals.is_free_to_read(skipped) and not (skipped or health.streak):
+        return health  # the usual case, without the arithmetic
     # An empty window is skipped though finite: it neither extends a streak nor ends it.
     streak = (health.streak + nonfinite) * skipped
     if health.scale is None:

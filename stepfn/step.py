@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import warnings
 from functools import partial
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, Mapping, NamedTuple
 
 from torch import Tensor
 
 from . import buffers, internals
 from .backends import Backend
 from .batches import Batch
+from .checkpoint import check_objects, load_objects, objects_state
 from .closures import ClosureDriver
 from .compilation import CompileMode
 from .counts import COUNT_FN_ADVICE, Count, count_items, first_dimensions
@@ -21,9 +22,11 @@ from .hooks import emit
 from .lifecycle import Step
 from .optimizers import advance, step_eagerly
 from .passes import Passes, Recorded, Window
+from .progress import Progress, copied_to, decode, encode
 from .recipe import Recipe
 from .rules import apply_rule
 from .skips import Alarm, initial_health
+from .streams import get_streams, set_streams
 from .update import Closing, Outcome, apply_update
 from .window import Mean, merge
 
@@ -64,7 +67,7 @@ class TrainStep(Step):
         self._window: Window | None = None
         self._windows_closed = 0
         self._closures = ClosureDriver(recipe.optimizers[0], recipe.policy) if recipe.passes_closure else None
-        self._replays = recipe.grad_rule is not None or recipe.passes_closure
+        self._replays = recipe.replays
         self._split = "replicas average their gradients" if self._passes.replicas else _why_split(recipe)
         if self._split is not None and compile is not False:
             self._compilation.report.remark(f"The update is apart from backward, since {self._split}.")
@@ -101,6 +104,28 @@ class TrainStep(Step):
             copies = {param: grad.clone() for param, grad in window.mean.grads.items()}
             window = window._replace(mean=window.mean._replace(grads=copies))
         return self._close_window(window, aux=None, routine=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy, on the host, of all that the step needs to go on exactly, from any place in a window."""
+        self._prepare()
+        recipe, backend = self._recipe, self._backend
+        now = Progress(self._compilation.calls, self._windows_closed, self._health, get_streams(backend), self._window)
+        state: dict[str, Any] = copied_to("cpu", {**objects_state(recipe), **encode(now, recipe, backend)})
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from `state`, which also sets the model, the optimizer, the scheduler and the random streams.
+
+        Raises:
+            StepError: The state does not fit. Nothing has been changed.
+        """
+        self._prepare()
+        check_objects(self._recipe, state)
+        saved = decode(state, self._recipe, self._backend, self._health)
+        load_objects(self._recipe, state)
+        self._compilation.calls, self._windows_closed, self._health, streams, self._window = saved
+        if streams is not None:
+            set_streams(self._backend, streams)
 
     def close(self) -> None:
         """Free the compiled graphs. An open window is dropped, with a warning: `flush` first to apply it."""
@@ -141,7 +166,7 @@ class TrainStep(Step):
         result = self._passes.run(batch, items, self._health, closing)
         if result.outcome is not None:
             return self._finish(result.loss, result.aux, size, saved, result.outcome)
-        mean = merge(mean, Mean(result.loss.clone(), result.grads, items))
+        mean = merge(mean, Mean(result.loss if closes else result.loss.clone(), result.grads, items))
         window = Window(self._windows_closed, mean, size, result.loss, saved, recorded)
         self._passes.after_backward(window, self._health)
         if closes:

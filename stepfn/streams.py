@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import random
 import sys
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .backends import Backend
+from .checkpoint import misfit, require_keys
 
 
 class Streams(NamedTuple):
@@ -30,4 +32,23 @@ def set_streams(backend: Backend, streams: Streams) -> None:
         backend.set_random_state(streams.device)
     random.setstate(streams.python)
     if streams.numpy is not None:
-        sys.modules["numpy.random"].set_state(streams.numpy)
+        importlib.import_module("numpy.random").set_state(streams.numpy)
+
+
+def encode_streams(streams: Streams) -> dict[str, Any]:
+    numpy = streams.numpy and (streams.numpy[0], streams.numpy[1].tolist(), *streams.numpy[2:])
+    return {**streams._asdict(), "numpy": numpy}
+
+
+def decode_streams(saved: Any, same_device: bool) -> Streams:
+    """Raises if they are damaged. Another kind of device has a stream of its own, which is left alone."""
+    require_keys(saved, Streams._fields, "The state's random streams")
+    host, device, python, numpy = (saved[key] for key in Streams._fields)
+    try:
+        host = host.cpu()
+        torch.Generator().set_state(host)
+        random.Random().setstate(python)
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+        raise misfit(f"its random state is damaged ({error})") from error
+    device = device.cpu() if isinstance(device, Tensor) else device
+    return Streams(host, device if same_device else None, python, numpy)

@@ -54,6 +54,15 @@ def map_attributes(visit: Visit, holder: Any) -> Any:
     return twin
 
 
+def is_plain(node: Any) -> bool:
+    """Whether `torch.load(weights_only=True)` reads it. Exact types matter, so this does not go through optree."""
+    if type(node) is dict:
+        return is_plain(list(node.items()))
+    if type(node) in (list, tuple):
+        return all(map(is_plain, node))
+    return type(node) in (Tensor, type(None), bool, int, float, str)
+
+
 def _is_packed(node: Any) -> bool:
     # A named tuple, but its `batch_sizes` must stay on the CPU, and its rows are not items.
     return isinstance(node, PackedSequence)

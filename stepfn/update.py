@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Callable, NamedTuple, Optional
 
 import optree
@@ -51,11 +52,12 @@ class Pass(NamedTuple):
 
 def global_norm(tensors: Any) -> Tensor:
     """The L2 norm of all the tensors in a tree, as if they were one vector, in float32 or better."""
-    leaves: list[Tensor] = optree.tree_leaves(tensors)
-    if not leaves:
-        return torch.zeros(())
-    dense = [at_least_float32(leaf.coalesce().values() if leaf.is_sparse else leaf) for leaf in leaves]
-    return internals.joint_norm(dense)
+    return norm_of(optree.tree_leaves(tensors))
+
+
+def norm_of(tensors: list[Tensor]) -> Tensor:
+    dense = [at_least_float32(tensor.coalesce().values() if tensor.is_sparse else tensor) for tensor in tensors]
+    return internals.joint_norm(dense) if dense else torch.zeros(())
 
 
 def grad_scale(health: Health, policy: Policy) -> Tensor | None:
@@ -70,10 +72,13 @@ def unscale_(grads: Gradients, scale: Tensor | None) -> None:
 
 def clip_(grads: list[Tensor], norm: Tensor, clip_norm: float) -> None:
     """The arithmetic of `torch.nn.utils.clip_grad_norm_`."""
-    internals.scale_all_(grads, (clip_norm / (norm + 1e-6)).clamp(max=1.0))
+    if not (internals.is_free_to_read(norm) and norm.item() + 1e-6 < clip_norm):
+        internals.scale_all_(grads, (norm + 1e-6).reciprocal_().mul_(clip_norm).clamp_max_(1.0))
 
 
 def is_nonfinite(norm: Tensor) -> Tensor:
+    if internals.is_free_to_read(norm):
+        return torch.scalar_tensor(not math.isfinite(norm.item()), dtype=torch.bool, device=norm.device)
     return ~(norm < torch.inf)
 
 
@@ -82,7 +87,7 @@ def apply_update(
 ) -> Outcome:
     """Update from a window whose gradients are unscaled. `tainted`: one of a rule's passes was not finite."""
     grads = list(window.grads.values())
-    norm = global_norm(grads) if grads else torch.zeros_like(window.loss, dtype=torch.float32)
+    norm = norm_of(grads) if grads else torch.zeros_like(window.loss, dtype=torch.float32)
     nonfinite = is_nonfinite(norm) if policy.skip_nonfinite else torch.zeros_like(norm, dtype=torch.bool)
     if tainted is not None:
         nonfinite = nonfinite | tainted

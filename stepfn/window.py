@@ -15,6 +15,8 @@ from . import internals
 from .counts import Count, is_zero_on_host
 from .gradients import Gradients
 
+WIDE_DTYPES = frozenset({torch.float32, torch.float64, torch.complex64, torch.complex128})
+
 
 class Mean(NamedTuple):
     """A loss and its gradients, each the mean over so many items."""
@@ -37,9 +39,7 @@ def merge(earlier: Mean | None, new: Mean) -> Mean:
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:
-    return (
-        tensor if tensor.dtype in (torch.float32, torch.float64, torch.complex64, torch.complex128) else tensor.float()
-    )
+    return tensor if tensor.dtype in WIDE_DTYPES else tensor.float()
 
 
 def widest_float(device: torch.device) -> torch.dtype:

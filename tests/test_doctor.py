@@ -145,6 +145,7 @@ def test_a_named_backend_that_is_absent_fails(run_doctor):
 def test_the_real_xla_runtime_lists_its_devices(run_doctor):
     _, report = run_doctor("xla")
     assert re.search(r"devices: +CPU:0", report)
+    assert "xla: ok" in report
 
 
 def test_a_step_that_does_not_learn_is_a_failure(monkeypatch):

@@ -41,6 +41,8 @@ class Xla(Backend):
     def place(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         if any(group.get("fused") for optimizer in optimizers for group in optimizer.param_groups):
             raise StepError("The optimizer has fused=True, which XLA lacks. Leave it out: XLA fuses the update itself.")
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            raise StepError("The model has lazy modules, which cannot start on XLA. Run one forward pass on the CPU.")
         super().place(model, optimizers)
 
     def batch_placer(self) -> Callable[[tuple[Any, ...], dict[str, Any]], Batch]:
@@ -56,7 +58,7 @@ class Xla(Backend):
         return _Processes() if not xr.is_spmd() and xr.world_size() > 1 else None
 
     def eager_context(self) -> ContextManager[Any]:
-        return _UnbiasedBatchNorm()
+        return _TorchsBatchNorm()
 
     def random_state(self) -> int:
         state: int = xm.get_rng_state()
@@ -99,7 +101,7 @@ def _check_autograd(device: torch.device) -> None:
     """Autograd counts the devices at its first backward pass, and fails with an internal assertion on later ones."""
     with torch.inference_mode(False), torch.enable_grad():
         try:
-            torch.zeros((), device=device, requires_grad=True).neg().backward()
+            torch.zeros((), device=device, requires_grad=True).neg().backward()  # type: ignore[no-untyped-call]
         except RuntimeError as error:
             raise StepError(
                 "This process ran a backward pass before torch_xla was loaded, so autograd does not know the XLA "
@@ -113,6 +115,10 @@ class _Processes(Replicas):
     @property
     def size(self) -> int:
         return int(xr.world_size())
+
+    @property
+    def rank(self) -> int:
+        return int(xr.global_ordinal())
 
     def sum_(self, tensors: list[Tensor]) -> None:
         xm.all_reduce(xm.REDUCE_SUM, tensors)
@@ -142,18 +148,23 @@ class _ShapeWatch:
                 return
 
 
-class _UnbiasedBatchNorm(TorchFunctionMode):
-    """torch_xla's BatchNorm tracks the biased variance, and every other backend's the unbiased one."""
+class _TorchsBatchNorm(TorchFunctionMode):
+    """torch_xla's own BatchNorm tracks the biased variance, and has no backward in eval mode."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (_batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
 
 
-def _batch_norm(input: Tensor, running_mean: Any, running_var: Any, *, momentum: float, **rest: Any) -> Tensor:
-    if not rest["training"] or running_var is None:
-        return F.batch_norm(input, running_mean, running_var, momentum=momentum, **rest)
-    with torch.no_grad():
-        values = input.to(running_var.dtype).transpose(0, 1).flatten(1)
-        running_mean.lerp_(values.mean(1), momentum)
-        running_var.lerp_(values.var(1), momentum)
-    return F.batch_norm(input, None, None, momentum=momentum, **rest)
+def _batch_norm(input: Tensor, mean: Any, variance: Any, *, training: bool, momentum: float, **rest: Any) -> Tensor:
+    if not training:
+        per_channel = (-1, *[1] * (input.ndim - 2))
+        factor = (variance + rest["eps"]).rsqrt() * (1 if rest["weight"] is None else rest["weight"])
+        shift = (0 if rest["bias"] is None else rest["bias"]) - mean * factor
+        result: Tensor = input * factor.view(per_channel) + shift.view(per_channel)
+        return result.to(input.dtype)
+    if variance is not None:
+        with torch.no_grad():
+            values = input.to(variance.dtype).transpose(0, 1).flatten(1)
+            mean.lerp_(values.mean(1), momentum)
+            variance.lerp_(values.var(1), momentum)
+    return F.batch_norm(input, None, None, training=True, momentum=momentum, **rest)

@@ -16,6 +16,8 @@ aten = torch.ops.aten
 
 # Below this many multiplications, oneDNN's cost per call outweighs its speed.
 SMALLEST_ONEDNN_PRODUCT = 2**21
+# Up to this many, a plain loop in the generated code is done before a library call would have started.
+LARGEST_INLINE_PRODUCT = 2**15
 
 
 class FastKernels(Rewrite):
@@ -47,6 +49,8 @@ def _scale_each_(tensors: list[Tensor], factor: Tensor) -> None:
 
 def _matmul(left: Tensor, right: Tensor) -> Any:
     rows, inner, columns = (_typical(size) for size in (*left.shape, right.shape[1]))
+    if left.dtype == torch.float32 and rows * inner * columns <= LARGEST_INLINE_PRODUCT and _is_fixed(left, right):
+        return (left.unsqueeze(2) * right.unsqueeze(0)).sum(1)
     large = min(rows, inner, columns) > 1 and rows * inner * columns >= SMALLEST_ONEDNN_PRODUCT
     if left.dtype != torch.float32 or not large or not _prefers_onednn():
         return NotImplemented
@@ -65,6 +69,10 @@ def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
     dense = right if right.is_contiguous() or _is_transposed(right) else right.contiguous()
     product: Tensor = _onednn_linear(left.contiguous(), dense.t())
     return product
+
+
+def _is_fixed(*matrices: Tensor) -> bool:
+    return all(isinstance(size, int) for matrix in matrices for size in matrix.shape)
 
 
 def _is_transposed(matrix: Tensor) -> bool:

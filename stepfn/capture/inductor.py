@@ -24,6 +24,7 @@ SETTINGS = {
     "alignment_asserts": False,
     # Round half precision where eager does. Earlier versions fail on this for the CPU.
     "emulate_precision_casts": torch.__version__ >= "2.13",
+    "cpp.min_chunk_size": 2**14,  # as in torch's own kernels, a shorter loop is not worth waking a thread
     "triton.cudagraphs": False,
     "freezing": False,
 }

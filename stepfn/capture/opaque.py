@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 import re
+from types import SimpleNamespace
 from typing import Any, Callable
 
 import torch
 
 _library = torch.library.Library("stepfn", "FRAGMENT")
+# Stands in for `torch.ops.stepfn` in generated code, which then skips a trip through the dispatcher.
+DIRECT = SimpleNamespace()
 
 
 def define(name: str, signature: str, function: Callable[..., Any], *tags: Any) -> Any:
@@ -16,6 +19,7 @@ def define(name: str, signature: str, function: Callable[..., Any], *tags: Any) 
     _library.define(name + signature, tags=(torch.Tag.needs_exact_strides, *tags))
     _library.impl(name, function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"stepfn::{name}", function, lib=_library)
+    setattr(DIRECT, name, SimpleNamespace(default=function))
     return getattr(torch.ops.stepfn, name).default
 
 

@@ -6,6 +6,7 @@ from typing import Any, Callable, Sequence
 
 import torch
 import torch_xla
+import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as metrics
 from torch import Tensor, fx, nn
 from torch._decomp import get_decompositions
@@ -58,7 +59,7 @@ class XlaCompiler:
         @torch.no_grad()
         def run(values: list[Any]) -> Sequence[Any]:
             results = prepare(values)(*(_tensors(values) if integers else values))
-            return [results] if isinstance(results, Tensor) else results  # type: ignore[no-any-return]
+            return [results] if isinstance(results, Tensor) else list(results)
 
         with torch.no_grad():
             prepare(values)
@@ -94,20 +95,34 @@ def _tensors(values: list[Any]) -> list[Tensor]:
     return [value for value in values if isinstance(value, Tensor)]
 
 
-def _extract(module: Any, values: list[Tensor]) -> Any:
+def _settle() -> None:
+    """Run all that is pending, without moving the random stream on as a barrier does."""
+    seed = xm.get_rng_state()
     torch_xla.sync()
-    before, seed = _fallbacks(), torch_xla._XLAC._xla_get_rng_seed("")
+    xm.set_rng_state(seed)
+
+
+def _extract(module: Any, values: list[Tensor]) -> Callable[..., Any]:
+    _settle()
+    before, seed = _fallbacks(), xm.get_rng_state()
     # It runs the module lazily on these, without executing it. Copies, so that a failure leaves the real ones alone.
     module.xla_args = [value.detach().clone() for value in values]
     try:
         replay = extract_internal(module)
     finally:
         del module.xla_args
-        torch_xla._XLAC._xla_set_rng_seed(seed, "")
+        xm.set_rng_state(seed)
     fallen_back = [name for name, count in _fallbacks().items() if count != before.get(name)]
     if fallen_back:  # its result would be frozen into the program
         raise NotImplementedError(f"XLA runs {', '.join(fallen_back)} on the CPU")
-    return replay
+
+    def run(*tensors: Tensor) -> Any:
+        # Left to itself, torch_xla would compute just these, and free memory that a copy of one still needs.
+        if any(torch_xla._XLAC._check_tensor_need_materialization(tensors)):
+            _settle()
+        return replay(*tensors)
+
+    return run
 
 
 def _fallbacks() -> dict[str, int]:

@@ -5,7 +5,10 @@ from __future__ import annotations
 import types
 from typing import Any, Iterator, Sequence
 
+import torch
 from torch import Tensor
+
+from .opaque import DIRECT
 
 ALLOCATOR = "empty_strided_cpu"
 LARGEST_KEPT_BYTES = 2**15
@@ -15,12 +18,23 @@ Allocation = tuple[Any, Any, Any]
 NOT_KEPT = (None, None, None)
 
 
+class _Replacing:
+    """An object with some of its attributes replaced."""
+
+    def __init__(self, original: Any, **replaced: Any) -> None:
+        vars(self).update(replaced, _original=original)
+
+    def __getattr__(self, name: str) -> Any:
+        return vars(self).setdefault(name, getattr(self._original, name))
+
+
 class Workspace:
     """Runs generated code that has no branches, and so asks for its buffers in the same order every time."""
 
     def __init__(self, generated: Any) -> None:
         function = getattr(generated, "__func__", generated)
         self._scope = dict(function.__globals__)  # Inductor shares the original between equal graphs
+        self._scope["torch"] = _Replacing(torch, ops=_Replacing(torch.ops, stepfn=DIRECT))
         self._allocate = self._scope[ALLOCATOR]
         self._code: Any = types.FunctionType(function.__code__, self._scope)
         if function is not generated:

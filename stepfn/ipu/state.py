@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..batches import Batch
 from ..checkpoint import misfit, require_keys
+from ..trees import is_plain
 from .inputs import Outline, Shard
 from .mirror import has_moments
 
@@ -28,7 +29,7 @@ class Saved(NamedTuple):
 
 def encode(saved: Saved, settings: Mapping[str, Any]) -> dict[str, Any]:
     window = [[(shard.tensors, shard.items) for shard in call] for call in saved.window]
-    example = tuple(saved.example) if window and saved.example and _is_plain(tuple(saved.example)) else None
+    example = tuple(saved.example) if window and saved.example and is_plain(tuple(saved.example)) else None
     outline = saved.outline if window else None
     return {**saved._asdict(), "window": window, "example": example, "outline": outline, "settings": dict(settings)}
 
@@ -64,11 +65,3 @@ def _check_entry(entry: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
         torch.Generator().set_state(entry["host_random"])
     except (RuntimeError, TypeError) as error:
         raise misfit(f"its random state is damaged ({error})") from error
-
-
-def _is_plain(node: Any) -> bool:
-    if type(node) is dict:
-        return _is_plain(list(node.items()))
-    if type(node) in (list, tuple):
-        return all(map(_is_plain, node))
-    return type(node) in (Tensor, type(None), bool, int, float, str)

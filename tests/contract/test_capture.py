@@ -161,7 +161,8 @@ def test_a_machine_that_cannot_compile_trains_eagerly(compiled, caplog, monkeypa
 def test_a_short_last_batch_costs_no_compile(compiled):
     twins = Twins(compiled)
     twins.train([*batches(20), batch(3)] * 4)
-    assert len(compiles(twins.step)) == 1
+    assert sum("forward" in line for line in compiles(twins.step)) == 1
+    assert len(compiles(twins.step)) == (1 if compiled.on_cpu else 2)  # an accelerator compiles that batch's update
 
 
 class Attending(nn.Module):
@@ -177,11 +178,11 @@ class Attending(nn.Module):
 @pytest.mark.kernels
 def test_varying_lengths_cost_few_compiles(compiled):
     twins = Twins(compiled, Attending)
-    lengths = [5, 5, 5, *range(2, 30), 4, 5]
+    lengths = [5, 5, 5, *range(2, 8 if compiled.backend == "xla" else 30), 4, 5]
     twins.train([tuple(torch.randint(7, (2, 4, length))) for length in lengths])
     assert_wholly_compiled(twins.step)
-    assert len(compiles(twins.step)) == 2
-    assert "the shapes changed" in compiles(twins.step)[1]
+    assert len(compiles(twins.step)) == (2 if compiled.on_cpu else 3)
+    assert "the shapes changed" in compiles(twins.step)[-1]
 
 
 def test_explain_names_the_cause_of_a_recompile(compiled):
@@ -232,7 +233,7 @@ def test_the_users_errors_pass_through_and_compiling_goes_on(any_setup, before):
     for _ in range(3):
         with pytest.raises(Mine, match="too small"):
             twins.step(*batch(2))
-        with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        with pytest.raises(RuntimeError, match=r"shapes cannot be multiplied|dot operation"):
             twins.step(torch.randn(8, 4), batch()[1])
     twins.train(batches(4))
     if any_setup.compile:
@@ -307,6 +308,7 @@ def test_assigning_to_data_stays_eager(compiled):
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
 def test_a_transformer_encoders_padding_is_the_same_on_every_call(setup):
+    setup.skip_on_xla("nested tensors")
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1)
     evaluate = setup.eval_step(model, loss_fn=lambda m, x, pad: m(x, src_key_padding_mask=pad)[..., 0].square().mean())
     args = torch.randn(2, 4, 8), torch.tensor([[False] * 4, [False, False, True, True]])
@@ -331,6 +333,7 @@ def test_a_replaced_optimizer_step_runs_for_every_update(setup, scheduled):
 
 
 def test_lazy_modules_draw_their_weights_as_they_do_eagerly(compiled):
+    compiled.skip_on_xla("lazy modules")
     data, ends = batches(4), []
     for mode in (True, False):
         torch.manual_seed(1)
@@ -382,4 +385,5 @@ def test_evaluation_compiles_under_inference_mode(compiled):
 
 @pytest.mark.kernels
 def test_a_boolean_mask(setup):
+    setup.skip_on_xla("graphs with data-dependent sizes")
     Twins(setup, loss_fn=lambda model, x, y: cross_entropy(model, x[y > 0], y[y > 0])).train(batches(6, size=16))

@@ -136,6 +136,7 @@ def test_a_non_finite_window_changes_nothing_and_the_next_trains(setup, kernel, 
 
 
 def test_a_skipped_first_window_leaves_a_lazy_norm_layer_fresh(setup):
+    setup.skip_on_xla("lazy modules")
     model = nn.Sequential(nn.Linear(5, 3), nn.LazyBatchNorm1d())
     assert setup.train_step(model, sgd(model))(*poisoned()).skipped
     assert_identical(model[1].state_dict(), nn.BatchNorm1d(3).state_dict())

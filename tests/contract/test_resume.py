@@ -1,0 +1,141 @@
+import copy
+import io
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from stepfn import StepError, sam
+
+from ..harness import (
+    CAN_COMPILE,
+    Setup,
+    adamw,
+    assert_close,
+    assert_identical,
+    batches,
+    cross_entropy,
+    mlp,
+    poisoned,
+    seed,
+    sgd,
+    state_of,
+    with_batch_norm,
+    with_dropout,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:stepfn skipped")
+
+
+def through_a_file(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    file.seek(0)
+    return torch.load(file, weights_only=CAN_COMPILE)  # torch 2.0 cannot read floats that way
+
+
+def build(setup, model=with_dropout, accumulate=3, **options):
+    model = model()
+    optimizer = adamw(model)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    return setup.train_step(model, optimizer, accumulate, scheduler=scheduler, **options), model, optimizer
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({"precision": "fp16" if CAN_COMPILE else "bf16"}, marks=pytest.mark.kernels, id="half"),
+        pytest.param({"grad_rule": sam()}, id="sam"),
+    ],
+)
+def test_a_run_resumed_from_any_place_in_a_window_is_the_unbroken_run(setup, options):
+    data = [*batches(7), poisoned(), *batches(4)]
+    step, model, optimizer = build(setup, **options)
+    states, losses = [], []
+    for args in data:
+        states.append(step.state_dict())
+        losses.append(step(*args).loss)
+    expected = state_of(model, optimizer), torch.rand(1), random.random(), np.random.random()
+    same = assert_identical if setup.on_cpu else assert_close
+    step, model, optimizer = build(setup, **options)
+    for place in (8, 7, 6, 1):
+        seed(place)
+        step.load_state_dict(through_a_file(states[place]))
+        assert step.pending == place % 3
+        same([step(*args).loss for args in data[place:]], losses[place:])
+        same((state_of(model, optimizer), torch.rand(1), random.random(), np.random.random()), expected)
+
+
+def test_a_state_moves_between_backends_modes_and_compiled_models(setup):
+    data = batches(9)
+    wrap = (lambda model: torch.compile(model, backend="eager")) if CAN_COMPILE else (lambda model: model)
+    origin, model, optimizer = build(Setup("cpu", False), lambda: wrap(with_batch_norm()))
+    for args in data[:4]:
+        origin(*args)
+    step, _, _ = build(setup, with_batch_norm)
+    step.load_state_dict(through_a_file(origin.state_dict()))
+    for args in data[4:]:
+        origin(*args), step(*args)
+    expected = state_of(model, optimizer)
+    origin.load_state_dict(through_a_file(step.state_dict()))
+    assert_close(state_of(model, optimizer), expected)
+
+
+def without(key):
+    return lambda state: state.pop(key)
+
+
+MISFITS = {
+    "newer": (lambda state: state.update(format=2), "format 2"),
+    "no model": (without("model"), "model"),
+    "no window": (without("window"), "window"),
+    "a weight short": (lambda state: state["model"].pop("0.bias"), "0.bias"),
+    "another shape": (lambda state: state["model"].update({"2.bias": torch.ones(4)}), "2.bias"),
+    "another optimizer": (lambda state: state["optimizers"][0].update({"class": "SGD"}), "SGD"),
+    "no scheduler": (lambda state: state["schedulers"].clear(), "schedulers"),
+    "another window": (lambda state: state["window"]["settings"].update(accumulate=2), "accumulate"),
+    "another rank": (lambda state: state.update(rank=1), "rank 1"),
+    "damaged": (lambda state: state["random"].update(host=torch.zeros(3)), "random"),
+    "ipu": (lambda state: state.update(ipu={}), "IPU"),
+}
+
+
+@pytest.mark.parametrize("kind", MISFITS)
+def test_a_state_that_does_not_fit_changes_nothing(kind):
+    spoil, message = MISFITS[kind]
+    (origin, _, _), (step, model, optimizer) = (build(Setup("cpu", False), mlp) for _ in range(2))
+    for args in batches(4):
+        origin(*args)
+    state = origin.state_dict()
+    spoil(state)
+    before = state_of(model, optimizer), torch.get_rng_state()
+    with pytest.raises(StepError, match=message):
+        step.load_state_dict(state)
+    assert_identical((state_of(model, optimizer), torch.get_rng_state()), before)
+    assert step.pending == 0
+
+
+def test_a_sam_wrapper_keeps_its_moments():
+    library = pytest.importorskip("pytorch_optimizer", reason="pytorch_optimizer is not installed here")
+    data, models = batches(6), [mlp(), mlp()]
+    first, second = (
+        Setup("cpu", False).train_step(model, library.SAM(model.parameters(), torch.optim.Adam, lr=0.01), 2)
+        for model in models
+    )
+    for args in data[:3]:
+        first(*args)
+    second.load_state_dict(through_a_file(first.state_dict()))
+    for args in data[3:]:
+        first(*args), second(*args)
+    assert_identical(*map(state_of, models))
+
+
+def test_a_window_of_objects_that_could_not_be_loaded_is_refused_when_saving():
+    model = mlp()
+    step = Setup("cpu", False).train_step(
+        model, sgd(model), 2, loss_fn=lambda m, x, y, extra: cross_entropy(m, x, y), grad_rule=sam()
+    )
+    step(*batches(1)[0], copy)
+    with pytest.raises(StepError, match="flush"):
+        step.state_dict()

@@ -1,0 +1,85 @@
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import stepfn
+
+from .harness import CAN_COMPILE, Setup, adamw, assert_close, state_of, with_batch_norm
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs fork")
+FORMAT_1 = Path(__file__).parent / "checkpoints" / "format-1.pt"
+
+
+def version(number):
+    return {"values": torch.full((200_000,), float(number))}
+
+
+def in_child(work):
+    child = os.fork()
+    if child == 0:
+        try:
+            work()
+        finally:
+            os._exit(0)
+    return child
+
+
+@posix
+def test_a_writer_killed_at_any_moment_leaves_a_whole_file(tmp_path):
+    path, moments, versions = tmp_path / "state.pt", random.Random(0), [version(0), version(1)]
+    stepfn.save(versions[0], path)
+    for _ in range(50):
+        child = in_child(lambda: [stepfn.save(versions[index % 2], path) for index in range(1, 1000)])
+        time.sleep(moments.uniform(0.002, 0.03))
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+        assert torch.load(path)["values"].unique().tolist() in ([0], [1])
+
+
+@posix
+def test_a_full_disk_leaves_the_old_file_and_no_other(tmp_path):
+    import resource
+
+    path, new = tmp_path / "state.pt", version(1)
+    stepfn.save(version(0), path)
+
+    def save_with_no_room():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        stepfn.save(new, path)
+
+    os.waitpid(in_child(save_with_no_room), 0)
+    assert list(tmp_path.iterdir()) == [path]
+    assert torch.load(path)["values"].unique().tolist() == [0]
+
+
+@posix
+def test_saving_keeps_a_link_and_the_files_permissions(tmp_path):
+    path, link = tmp_path / "state.pt", tmp_path / "latest.pt"
+    path.touch(0o600)
+    link.symlink_to(path)
+    stepfn.save(version(1), str(link))
+    assert (link.is_symlink(), path.stat().st_mode & 0o777, torch.load(path)["values"][0]) == (True, 0o600, 1)
+
+
+def step_of_the_kept_checkpoint():
+    model = with_batch_norm()
+    optimizer = adamw(model)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    return Setup("cpu", False).train_step(model, optimizer, 2, scheduler=scheduler, grad_rule=stepfn.sam()), model
+
+
+def test_a_format_1_checkpoint_resumes():
+    """It was saved inside a window, with the batches that followed and the weights that they led to."""
+    kept = torch.load(FORMAT_1, weights_only=CAN_COMPILE)
+    step, model = step_of_the_kept_checkpoint()
+    step.load_state_dict(kept["state"])
+    assert step.pending == 1
+    for args in kept["batches"]:
+        step(*args)
+    assert_close(state_of(model), kept["expected"])
