@@ -39,6 +39,8 @@ def copy_batch(batch: Batch) -> Batch:
 def _copy(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         return leaf if leaf.requires_grad or isinstance(leaf, nn.Parameter) else leaf.clone()
+    if isinstance(leaf, torch.Generator):
+        return torch.Generator(leaf.device).set_state(leaf.get_state())
     return copy.deepcopy(leaf) if is_movable(leaf) or hasattr(leaf, "__array_interface__") else leaf
 
 

@@ -71,16 +71,26 @@ def check_objects(recipe: Recipe, state: Any) -> None:
         expected, found = ([[item[key] for key in keys] for item in source[part]] for source in (ours, state))
         if found != expected:
             raise misfit(f"its {part} are {found}, and this step's are {expected}")
-    for item in state["optimizers"]:
-        require_keys(item["state"], ("state", "param_groups"), "An optimizer's state")
+    for item, own in zip(state["optimizers"], ours["optimizers"]):
+        require_keys(item["state"], list(own["state"]), "An optimizer's state")
 
 
 def load_objects(recipe: Recipe, state: Mapping[str, Any]) -> None:
+    """All or nothing: an optimizer may find a fault that `check_objects` cannot, so the model comes last."""
+    before = objects_state(recipe)
+    try:
+        _load_optimizers(recipe, state)
+    except Exception as error:
+        _load_optimizers(recipe, before)
+        raise misfit(f"an optimizer or a scheduler refused it ({error!r})") from error
     model = recipe.forward.model
     weights = model.state_dict()  # for its keys and its version marks
     for key in weights:
         weights[key] = state["model"][plain_name(key)]
     model.load_state_dict(weights)
+
+
+def _load_optimizers(recipe: Recipe, state: Mapping[str, Any]) -> None:
     # torch would go on to update the very tensors that it is given.
     for optimizer, saved in zip(recipe.optimizers, copy.deepcopy(state["optimizers"])):
         optimizer.load_state_dict(saved["state"])
@@ -108,7 +118,7 @@ def misfit(reason: str) -> StepError:
 
 def _optimizer_state(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, Any]:
     return {
-        "class": type(optimizer).__name__,
+        "class": " around ".join(type(item).__name__ for item in (optimizer, *_inside(optimizer).values())),
         "parameters": [[names[id(param)] for param in group["params"]] for group in optimizer.param_groups],
         "state": optimizer.state_dict(),
         "wrapped": {name: inner.state_dict() for name, inner in _wrapped(optimizer).items()},
@@ -117,11 +127,11 @@ def _optimizer_state(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str
 
 def _wrapped(optimizer: Optimizer) -> dict[str, Optimizer]:
     """Optimizers inside a wrapper such as SAM's, whose moments its own state dict may leave out."""
-    return {
-        name: inner
-        for name, inner in vars(optimizer).items()
-        if isinstance(inner, Optimizer) and inner.state is not optimizer.state
-    }
+    return {name: inner for name, inner in _inside(optimizer).items() if inner.state is not optimizer.state}
+
+
+def _inside(optimizer: Optimizer) -> dict[str, Optimizer]:
+    return {name: value for name, value in vars(optimizer).items() if isinstance(value, Optimizer)}
 
 
 def _check_model(ours: Mapping[str, Any], theirs: Any) -> None:

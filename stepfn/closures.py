@@ -7,7 +7,7 @@ import inspect
 from typing import Any, Callable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from . import internals
@@ -26,8 +26,9 @@ class _NonFinite(Exception):
 class ClosureDriver:
     """Gives an optimizer a closure that evaluates the whole window at the current weights."""
 
-    def __init__(self, optimizer: Optimizer, policy: Policy) -> None:
+    def __init__(self, optimizer: Optimizer, model: nn.Module, policy: Policy) -> None:
         self._optimizer = optimizer
+        self._model = model
         self._policy = policy
         # Most optimizers only take the gradient that is there. Once that is seen, nothing need be saved for undoing.
         self._evaluates_again = needs_closure(optimizer)
@@ -42,12 +43,15 @@ class ClosureDriver:
         grads: Gradients,
         skipped: Tensor | None,
     ) -> Tensor | None:
-        """An `Optimize`, once the first four arguments are bound. `edited`: a hook has changed the gradients."""
+        """An `Optimize`, once the first four arguments are bound. `edited`: a hook or a rule has changed the gradients."""
         if skipped is not None and skipped:
             return None
         saved = _Saved(self._optimizer, params) if self._evaluates_again or self._first_step else None
         given, stamp = dict(grads), internals.edit_stamp([*params, *grads.values()])
         calls = 0
+        # Some SAM wrappers leave these at 0 for their last pass, and count on making the next first pass themselves.
+        norms = [module for module in internals.submodules(self._model) if "momentum" in vars(module)]
+        momenta = [norm.momentum for norm in norms]
 
         def closure() -> Tensor:
             nonlocal calls
@@ -73,13 +77,16 @@ class ClosureDriver:
             if saved is None:
                 raise StepError(f"A gradient was not finite in the middle of the optimizer's step. {BY_HAND}") from None
             return torch.ones_like(mean.loss, dtype=torch.bool)
+        finally:
+            for norm, momentum in zip(norms, momenta):
+                norm.momentum = momentum
         self._first_step = False
         return None
 
     def _evaluate(self, replay: Callable[[], Mean], edited: bool) -> Mean:
         if edited:
             raise StepError(
-                f"on_before_optimizer_step edited the gradients, but {type(self._optimizer).__name__} computes them "
+                f"A hook or a rule edited the gradients, but {type(self._optimizer).__name__} computes them "
                 f"again, which would lose the edit. {BY_HAND}"
             )
         mean = replay()
@@ -123,7 +130,7 @@ def wants_closure(optimizers: Sequence[Optimizer], has_rule: bool) -> bool:
         _check_drivable(optimizer, alone=len(optimizers) == 1, has_rule=has_rule)
     optimizer = optimizers[0]
     ordinary = inspect.unwrap(type(optimizer).step).__module__.startswith("torch.optim.")
-    may_need = not ordinary and "closure" in _step_parameters(optimizer) and len(optimizers) == 1 and not has_rule
+    may_need = not ordinary and "closure" in _step_parameters(optimizer) and len(optimizers) == 1
     return needs_closure(optimizer) or may_need
 
 

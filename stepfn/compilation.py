@@ -42,6 +42,11 @@ class Compilation:
             self._start()
         return self.captured
 
+    def resume_at(self, calls: int) -> None:
+        self.calls = calls
+        if calls < EAGER_CALLS and not self._required:
+            self.captured = None
+
     def for_update(self) -> Captured | None:
         """The compiler for an update on its own, which some backends need even when they run eagerly."""
         if self.captured is None and self._eager_update is None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .backends import Backend, BackendSpec, Ipu, resolve
+from .closures import needs_closure
 from .errors import StepError, bad_argument, check_number
 from .gradients import backward_into
 from .hooks import HookEvent, HookLists, Hooks, emit, gather_hooks
@@ -58,6 +59,11 @@ class Ops:
     def step(self, optimizer: Optimizer, clip_norm: float | None = None) -> None:
         """Clip that optimizer's gradients and apply them. They are not zeroed."""
         self._check_known(optimizer)
+        if needs_closure(optimizer):
+            raise StepError(
+                f"ops.step has no closure to give {type(optimizer).__name__}. Call its own methods in `fn`, with "
+                "ops.backward for each pass, or use make_train_step."
+            )
         if clip_norm is not None:
             clip_norm = check_number("clip_norm", clip_norm, zero_allowed=False)
         emit(self._hooks.before_update, self._event(optimizer))

@@ -8,7 +8,7 @@ from typing import Any, Iterator, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from . import buffers
+from . import buffers, internals
 from .backends import Backend
 from .batches import Batch, copy_batch
 from .compilation import Compilation
@@ -25,11 +25,12 @@ from .window import Mean, merge
 
 
 class Recorded(NamedTuple):
-    """A micro-batch as it was passed, and the random streams as it found them."""
+    """A micro-batch as it was passed, and the random streams and the modules' modes as it found them."""
 
     batch: Batch
     items: Count
     streams: Streams
+    modes: list[bool]
 
 
 class Window(NamedTuple):
@@ -53,7 +54,7 @@ class Passes:
         self._compilation = compilation
 
     def record(self, batch: Batch, items: Count) -> Recorded:
-        return Recorded(copy_batch(batch), items, get_streams(self._backend))
+        return Recorded(copy_batch(batch), items, get_streams(self._backend), self._modes())
 
     def run(self, batch: Batch, items: Count, health: Health, closing: Closing | None = None) -> Pass:
         """Run one micro-batch. Given `closing`, a compiled graph may go on to make the update."""
@@ -77,8 +78,9 @@ class Passes:
         mean = None
         with self._undone(weights), torch.enable_grad():
             buffers.restore(window.buffers_before)
-            for index, (batch, items, streams) in enumerate(window.recorded, start=1):
+            for index, (batch, items, streams, modes) in enumerate(window.recorded, start=1):
                 set_streams(self._backend, streams)
+                self._set_modes(modes)
                 result = self.run(copy_batch(batch), items, health)
                 mean = merge(mean, Mean(result.loss, result.grads, items))
                 so_far = window._replace(mean=mean, micro_batches=index, last_loss=result.loss)
@@ -118,6 +120,7 @@ class Passes:
     @contextlib.contextmanager
     def _undone(self, weights: Gradients) -> Iterator[None]:
         saved, streams = buffers.snapshot(self._recipe.forward.model), get_streams(self._backend)
+        modes = self._modes()
         # Swapping the memory, where adding and subtracting would round and copying would need a third set.
         originals = {param: param.data for param in weights}
         try:
@@ -129,3 +132,12 @@ class Passes:
                 param.data = values
             buffers.restore(saved)
             set_streams(self._backend, streams)
+            self._set_modes(modes)
+
+    def _modes(self) -> list[bool]:
+        return [module.training for module in internals.submodules(self._recipe.forward.model)]
+
+    def _set_modes(self, modes: list[bool]) -> None:
+        for module, training in zip(internals.submodules(self._recipe.forward.model), modes):
+            if module.training != training:
+                module.training = training

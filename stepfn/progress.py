@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any, Mapping, NamedTuple
 
 import torch
@@ -67,14 +68,20 @@ def decode(state: Mapping[str, Any], recipe: Recipe, backend: Backend, health: H
 
 
 def copied_to(device: torch.device | str, tree: Any) -> Any:
-    return map_leaves(lambda leaf: leaf.detach().to(device, copy=True) if isinstance(leaf, Tensor) else leaf, tree)
+    def copied(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.detach().to(device, copy=True)
+        # A schedule written with numpy leaves its scalars about, which a safe load refuses.
+        return leaf.item() if type(leaf).__module__ == "numpy" and leaf.ndim == 0 else copy.deepcopy(leaf)
+
+    return map_leaves(copied, tree)
 
 
 def _encode_window(window: Window, recipe: Recipe) -> dict[str, Any]:
     model = recipe.forward.model
     names = {param: name for name, param in _parameters(model).items()}
     places = {(id(slots), key): name for name, (slots, key) in buffers.places(model).items()}
-    recorded = [[*batch, items, encode_streams(streams)] for batch, items, streams in window.recorded]
+    recorded = [[*batch, items, encode_streams(streams), modes] for batch, items, streams, modes in window.recorded]
     if not is_plain(recorded):
         raise StepError(
             "The open window holds its micro-batches for a replay, and they contain objects that "
@@ -110,11 +117,13 @@ def _decode_window(saved: Any, number: int, recipe: Recipe, device: torch.device
         saved["micro_batches"],
         values["last_loss"],
         [buffers.SavedBuffer(slots, key, None if old is None else slots[key], old) for slots, key, old in before],
-        tuple(
-            Recorded(Batch(*copied_to(device, [args, kwargs])), copied_to(device, items), decode_streams(streams, True))
-            for args, kwargs, items, streams in saved["recorded"]
-        ),
+        tuple(_decode_recorded(*item, device) for item in saved["recorded"]),
     )
+
+
+def _decode_recorded(args: Any, kwargs: Any, items: Any, streams: Any, modes: Any, device: torch.device) -> Recorded:
+    args, kwargs, items = copied_to(device, [args, kwargs, items])
+    return Recorded(Batch(args, kwargs), items, decode_streams(streams, same_device=True), modes)
 
 
 def _settings(recipe: Recipe) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any, Callable, Mapping, NamedTuple
 
 from torch import Tensor
 
-from . import buffers, internals
+from . import buffers
 from .backends import Backend
 from .batches import Batch
 from .checkpoint import check_objects, load_objects, objects_state
@@ -66,7 +66,9 @@ class TrainStep(Step):
         self._alarm = Alarm(backend.device)
         self._window: Window | None = None
         self._windows_closed = 0
-        self._closures = ClosureDriver(recipe.optimizers[0], recipe.policy) if recipe.passes_closure else None
+        self._closures = None
+        if recipe.passes_closure:
+            self._closures = ClosureDriver(recipe.optimizers[0], recipe.forward.model, recipe.policy)
         self._replays = recipe.replays
         self._split = "replicas average their gradients" if self._passes.replicas else _why_split(recipe)
         if self._split is not None and compile is not False:
@@ -123,7 +125,8 @@ class TrainStep(Step):
         check_objects(self._recipe, state)
         saved = decode(state, self._recipe, self._backend, self._health)
         load_objects(self._recipe, state)
-        self._compilation.calls, self._windows_closed, self._health, streams, self._window = saved
+        calls, self._windows_closed, self._health, streams, self._window = saved
+        self._compilation.resume_at(calls)
         if streams is not None:
             set_streams(self._backend, streams)
 
@@ -185,14 +188,14 @@ class TrainStep(Step):
             return passes.replay(window, health, next(pass_indices), weights or {})
 
         tainted = self._apply_rule(mean, replay)
-        edited = self._before_update(window)
+        edited = self._before_update(window) or recipe.grad_rule is not None
         captured, outcome = self._compilation.for_update(), None
         if self._closures is not None:
             if captured is not None:
                 self._compilation.report.decline("the update", f"{self._split}")
             with passes.user_code():
                 optimize = partial(self._closures.step, passes.owned.params, mean, replay, edited)
-                outcome = apply_update(mean, health, recipe.policy, optimize)
+                outcome = apply_update(mean, health, recipe.policy, optimize, tainted)
         self._window = None  # clipping and the optimizer use up its gradients
         # A one-off update is not worth a compile, unless running it eagerly would wait for an accelerator.
         if outcome is None and captured is not None and mean.grads and (routine or self._backend.device.type != "cpu"):
@@ -213,14 +216,15 @@ class TrainStep(Step):
         return tainted
 
     def _before_update(self, window: Window) -> bool:
-        """Run the hooks. Returns whether they edited the gradients."""
+        """Run the hooks. Returns whether they edited gradients that a closure may compute again."""
         hooks, grads = self._recipe.hooks.before_update, window.mean.grads
         if not hooks:
             return False
-        held = list(grads.values())  # so that no new tensor can take the identity of an old one
-        stamp = sorted(internals.edit_stamp(held))
+        before = {param: grad.to_dense().clone() for param, grad in grads.items()} if self._closures else None
         self._passes.show_gradients(hooks, window, window_loss=window.mean.loss)
-        return stamp != sorted(internals.edit_stamp(grads.values()))
+        return before is not None and not (
+            before.keys() == grads.keys() and all(before[param].equal(grads[param].to_dense()) for param in before)
+        )
 
     def _finish(self, loss: Tensor, aux: Any, size: int, saved: buffers.Snapshot, outcome: Outcome) -> StepOutput:
         window_loss, grad_norm, skipped, self._health = outcome

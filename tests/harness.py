@@ -14,6 +14,7 @@ from torch import nn
 import stepfn
 
 CAN_COMPILE = torch.__version__ >= (2, 9)
+CAPTURES_OPTREE = torch.__version__ >= "2.13"
 DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 

@@ -10,7 +10,7 @@ import torch
 
 import stepfn
 
-from .harness import assert_close, batch, batches, cross_entropy, mlp, sgd
+from .harness import CAPTURES_OPTREE, assert_close, batch, batches, cross_entropy, mlp, sgd
 
 ROOT = Path(__file__).parent.parent
 
@@ -66,4 +66,4 @@ def test_extragradient_takes_the_gradient_a_step_ahead(setup, rules_page):
         (grad,) = torch.autograd.grad(cross_entropy(ahead, *args), ahead[0].weight)
         step(*args)
         assert_close(model[0].weight, before[0].weight - grad)
-    assert "Not compiled" not in step.explain()
+    assert not CAPTURES_OPTREE or "Not compiled" not in step.explain()

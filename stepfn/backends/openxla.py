@@ -101,7 +101,7 @@ def _check_autograd(device: torch.device) -> None:
     """Autograd counts the devices at its first backward pass, and fails with an internal assertion on later ones."""
     with torch.inference_mode(False), torch.enable_grad():
         try:
-            torch.zeros((), device=device, requires_grad=True).neg().backward()  # type: ignore[no-untyped-call]
+            torch.zeros((), device=device, requires_grad=True).neg().backward()
         except RuntimeError as error:
             raise StepError(
                 "This process ran a backward pass before torch_xla was loaded, so autograd does not know the XLA "
@@ -128,7 +128,7 @@ class _ShapeWatch:
     """XLA compiles anew for every shape, which is easy to miss and very slow."""
 
     def __init__(self) -> None:
-        self._seen: dict[int | str, set[Any]] | None = {}
+        self._seen: dict[object, set[Any]] | None = {}
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._seen is None:

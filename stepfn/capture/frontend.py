@@ -182,8 +182,18 @@ def _make_backend(call: _Call) -> Callable[..., Any]:
 def _is_pure() -> bool:
     """Whether the code being captured leaves existing Python objects and Python's random stream alone."""
     output = InstructionTranslator.current_tx().output
-    changed = [type(variable.mutation_type).__name__ for variable in output.side_effects._get_modified_vars()]
-    return not output.random_calls and not any(kind.endswith("Existing") for kind in changed)
+    effects = output.side_effects
+
+    def is_put_back(variable: Any) -> bool:  # as Hugging Face models do with a context variable
+        stores = effects.store_attr_mutations.get(variable, {})
+        holder = getattr(variable, "value", None)
+        return bool(stores) and all(
+            value.is_python_constant() and value.as_python_constant() is getattr(holder, name, ...)
+            for name, value in stores.items()
+        )
+
+    changed = [item for item in effects._get_modified_vars() if type(item.mutation_type).__name__.endswith("Existing")]
+    return not output.random_calls and all(map(is_put_back, changed))
 
 
 def _with_marked_first(module: fx.GraphModule) -> tuple[fx.GraphModule, int, int]:

@@ -8,7 +8,7 @@ import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as metrics
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 from torch._decomp import get_decompositions
 from torch_xla._dynamo.dynamo_bridge import extract_internal
 
@@ -52,7 +52,7 @@ class XlaCompiler:
             if key not in variants:
                 lazy = _WithIntegers(module, dict(zip(integers, key)))
                 if not self._replay or len(variants) >= MOST_VARIANTS:
-                    return lazy.forward
+                    return lazy
                 variants[key] = _extract(lazy, _tensors(values))
             return variants[key]
 
@@ -73,18 +73,28 @@ class XlaCompiler:
 
 class _Decompose(Rewrite):
     def __call__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op is aten.addmm.default and kwargs:  # XLA has it only without `alpha` and `beta`
+            return kwargs.get("beta", 1) * args[0] + kwargs.get("alpha", 1) * aten.mm.default(*args[1:])
+        if op is aten.lerp_.Tensor:  # and this only with a weight of the same dtype
+            return args[0].add_(((args[1] - args[0]) * args[2]).to(args[0].dtype))
+        if op is aten.native_dropout.default and args[2] is not False:
+            # XLA's own mask is secretly scaled, so that backward scales the gradient twice.
+            noise = aten.bernoulli_.float(torch.empty_like(args[0]), 1 - args[1])
+            return args[0] * noise * (0.0 if args[1] == 1 else 1 / (1 - args[1])), noise > 0
         return DECOMPOSED[op](*args, **kwargs) if op in DECOMPOSED else NotImplemented
 
 
-class _WithIntegers(nn.Module):
+class _WithIntegers:
     """A graph of tensors only. torch_xla writes results to the wrong arguments if there are numbers among them."""
 
     def __init__(self, module: fx.GraphModule, integers: dict[int, int]) -> None:
-        super().__init__()
         self._run = module.forward
         self._integers = integers
 
-    def forward(self, *tensors: Tensor) -> Any:
+    def parameters(self) -> tuple[()]:
+        return ()
+
+    def __call__(self, *tensors: Tensor) -> Any:
         arguments: list[Any] = list(tensors)
         for index, value in self._integers.items():
             arguments.insert(index, value)

@@ -11,10 +11,10 @@ from typing import Any, Callable, NamedTuple, Sequence
 import torch
 from torch import Tensor, fx
 
-from .. import internals
 from ..optimizers import Owned
 from ..report import Report
 from ..rules import GradAt, GradRule, Named
+from ..update import global_norm
 from .frontend import CapturedGraph, CaptureError, Frontend, mark
 
 MOST_CAPTURES = 8
@@ -98,7 +98,7 @@ def _another_pass(*weights: Tensor) -> list[Tensor]:
     return [torch.empty_like(weight) for weight in weights]
 
 
-torch.compiler.allow_in_graph([_another_pass, internals.joint_norm])
+torch.compiler.allow_in_graph([_another_pass, global_norm])
 
 
 def _entry(rule: GradRule, params: Named, grads: Named) -> Any:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import optim
 
-from stepfn import Hooks, StepError, sam
+from stepfn import Hooks, StepError, make_train_step, sam
 
 from ..harness import (
     assert_close,
@@ -68,6 +68,16 @@ def test_a_sam_wrapper_equals_the_rule(setup, accumulate):
     assert_close(*ends)
 
 
+def test_a_wrapper_that_switches_batch_norm_off_does_not_freeze_it():
+    library = pytest.importorskip("pytorch_optimizer", reason="pytorch_optimizer is not installed here")
+    model = with_batch_norm()
+    step = make_train_step(model, library.WSAM(model, model.parameters(), optim.SGD, lr=0.01), loss_fn=cross_entropy)
+    for x, y in batches(2):
+        expected = model[1].running_mean.lerp(model[0](x).mean(0), 0.1)
+        step(x, y)
+        assert_close(model[1].running_mean, expected)
+
+
 class Descent(optim.Optimizer):
     """Moves its weights by `jump` behind autograd's back, evaluates there, and comes back to descend."""
 
@@ -116,7 +126,7 @@ def test_a_non_finite_evaluation_undoes_the_optimizers_step(setup):
 
 def test_an_edit_that_a_closure_would_lose_is_refused(setup):
     model = mlp()
-    hooks = Hooks(on_before_optimizer_step=lambda event: model[0].weight.grad.zero_())
+    hooks = Hooks(on_before_optimizer_step=lambda event: model[0].weight.grad.data.zero_())
     step = setup.train_step(model, optim.LBFGS(model.parameters()), hooks=hooks)
     before = state_of(model)
     with pytest.raises(StepError, match="lose the edit"):

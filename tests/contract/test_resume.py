@@ -38,7 +38,7 @@ def through_a_file(state):
 def build(setup, model=with_dropout, accumulate=3, **options):
     model = model()
     optimizer = adamw(model)
-    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda update: np.cos(update / 9))
     return setup.train_step(model, optimizer, accumulate, scheduler=scheduler, **options), model, optimizer
 
 
@@ -55,7 +55,7 @@ def test_a_run_resumed_from_any_place_in_a_window_is_the_unbroken_run(setup, opt
     states, losses = [], []
     for args in data:
         states.append(step.state_dict())
-        losses.append(step(*args).loss)
+        losses.append(step(*args).loss.nan_to_num(-1))
     expected = state_of(model, optimizer), torch.rand(1), random.random(), np.random.random()
     same = assert_identical if setup.on_cpu else assert_close
     step, model, optimizer = build(setup, **options)
@@ -63,7 +63,7 @@ def test_a_run_resumed_from_any_place_in_a_window_is_the_unbroken_run(setup, opt
         seed(place)
         step.load_state_dict(through_a_file(states[place]))
         assert step.pending == place % 3
-        same([step(*args).loss for args in data[place:]], losses[place:])
+        same([step(*args).loss.nan_to_num(-1) for args in data[place:]], losses[place:])
         same((state_of(model, optimizer), torch.rand(1), random.random(), np.random.random()), expected)
 
 
@@ -93,6 +93,7 @@ MISFITS = {
     "a weight short": (lambda state: state["model"].pop("0.bias"), "0.bias"),
     "another shape": (lambda state: state["model"].update({"2.bias": torch.ones(4)}), "2.bias"),
     "another optimizer": (lambda state: state["optimizers"][0].update({"class": "SGD"}), "SGD"),
+    "broken moments": (lambda state: state["optimizers"][0]["state"]["state"][0].pop("step"), "step"),
     "no scheduler": (lambda state: state["schedulers"].clear(), "schedulers"),
     "another window": (lambda state: state["window"]["settings"].update(accumulate=2), "accumulate"),
     "another rank": (lambda state: state.update(rank=1), "rank 1"),
@@ -116,11 +117,19 @@ def test_a_state_that_does_not_fit_changes_nothing(kind):
     assert step.pending == 0
 
 
-def test_a_sam_wrapper_keeps_its_moments():
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda library, params: library.SAM(params, torch.optim.Adam, lr=0.01),
+        lambda library, params: library.Lookahead(torch.optim.Adam(params, 0.01), k=2),
+    ],
+    ids=["sam", "lookahead"],
+)
+def test_a_wrapper_keeps_its_moments(wrap):
     library = pytest.importorskip("pytorch_optimizer", reason="pytorch_optimizer is not installed here")
     data, models = batches(6), [mlp(), mlp()]
     first, second = (
-        Setup("cpu", False).train_step(model, library.SAM(model.parameters(), torch.optim.Adam, lr=0.01), 2)
+        Setup("cpu", False).train_step(model, wrap(library, model.parameters()), 2)
         for model in models
     )
     for args in data[:3]:

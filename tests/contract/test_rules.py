@@ -13,6 +13,7 @@ from stepfn import Hooks, StepError, global_norm, sam
 
 from ..harness import (
     CAN_COMPILE,
+    CAPTURES_OPTREE,
     assert_close,
     assert_identical,
     assert_wholly_compiled,
@@ -131,6 +132,23 @@ def test_a_pass_at_the_same_weights_equals_no_rule(setup, model, loss_fn, accumu
         assert_wholly_compiled(step)
 
 
+def test_a_replay_keeps_the_calls_mode_and_generator(setup):
+    def loss_fn(model, x, y, generator):
+        return cross_entropy(model, x + torch.randn(5, generator=generator).to(x.device), y)
+
+    data, ends = batches(2), []
+    for rule in (again, None):
+        seed(1)
+        model, generator = with_batch_norm(), torch.Generator().manual_seed(0)
+        step = setup.train_step(model, sgd(model), 4, loss_fn=loss_fn, grad_rule=rule)
+        for args in data:
+            step(*args, generator)
+        model.eval()
+        step.flush()
+        ends.append((state_of(model), generator.get_state(), model[1].training))
+    assert_close(*ends)
+
+
 def test_tied_frozen_and_unused_parameters(setup):
     model = nn.Sequential(nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 5), nn.Linear(2, 2))
     model[2].weight = model[0].weight
@@ -170,7 +188,7 @@ def test_a_users_rule_compiles_and_follows_its_python_state(setup):
         step(*args)
         sam_by_hand(reference, optimizer, [args], rho=settings["rho"])
     assert_close(state_of(model), state_of(reference))
-    if setup.compile:
+    if setup.compile and CAPTURES_OPTREE:
         assert_wholly_compiled(step)
         assert len(compiles(step)) == 2
 

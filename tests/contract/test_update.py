@@ -178,13 +178,16 @@ def test_half_precision_matches_autocast(setup, precision):
 
 @modern
 def test_fp16_follows_grad_scaler_with_a_fused_optimizer_and_clipping(setup, recwarn):
+    if not setup.on_cpu:
+        pytest.skip("the scale at which fp16 overflows depends on the device's kernels")
+
     def loss_fn(model, x, y):
         return 300 * cross_entropy(model, x, y)
 
     model = mlp()
     reference = copy.deepcopy(model)
     optimizer, scaler = optim.SGD(reference.parameters(), 0.1), torch.amp.GradScaler("cpu")
-    fused = optim.SGD(model.parameters(), 0.1, fused=setup.backend != "xla")
+    fused = optim.SGD(model.parameters(), 0.1, fused=True)
     step = setup.train_step(model, fused, loss_fn=loss_fn, precision="fp16", clip_norm=1.0)
     skips = []
     for args in batches(16):
@@ -225,7 +228,8 @@ def test_the_loss_scale_grows_after_clean_windows(setup, monkeypatch):
 def test_float64_models_stay_exact(setup):
     if setup.backend == "mps":
         pytest.skip("MPS has no float64")
-    twins = Twins(setup, lambda: mlp().double(), adamw, accumulate=3, clip_norm=0.3, tolerance=1e-12)
+    tolerance = 1e-6 if setup.backend == "xla" else 1e-12  # there the optimizer's settings are float32
+    twins = Twins(setup, lambda: mlp().double(), adamw, accumulate=3, clip_norm=0.3, tolerance=tolerance)
     twins.train([(x.double(), y) for x, y in batches(9, size=7)])
 
 

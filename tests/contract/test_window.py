@@ -54,6 +54,15 @@ def test_dropout_and_batch_norm_match(setup):
     Twins(setup, with_dropout, accumulate=2).train(batches(8))
 
 
+def test_dropouts_gradient_is_scaled_once(any_setup):
+    model = nn.Sequential(nn.Linear(1, 64, bias=False), nn.Dropout(0.5))
+    step = any_setup.train_step(model, torch.optim.SGD(model.parameters(), 1.0), loss_fn=lambda m, x: m(x).sum())
+    for _ in range(4):
+        before = model[0].weight.detach().cpu().clone()
+        step(torch.ones(1, 1))
+        assert (before - model[0].weight.detach().cpu()).round().unique().tolist() == [0, 2]
+
+
 def test_unequal_token_counts_give_the_joined_batchs_update(setup):
     model = mlp()
     reference = copy.deepcopy(model)
