@@ -8,6 +8,8 @@ import warnings
 import weakref
 from typing import Any, Sequence
 
+import torch
+
 from ..batches import Batch
 from ..errors import StepError
 from ..losses import Forward
@@ -42,7 +44,8 @@ class Program:
     def compile(self, shards: Sequence[Shard]) -> None:
         """A failure leaves the model as it was."""
         try:
-            with explained_errors(self._poptorch):
+            # Tensors made in inference mode have no version, by which the trace finds the buffers that it edits.
+            with explained_errors(self._poptorch), torch.inference_mode(False):
                 if self._mirror is None:
                     self._compile_inference(shards)
                 else:

@@ -288,3 +288,15 @@ def test_importing_stepfn_does_not_import_poptorch(tmp_path):
     code = "import sys; sys.path.insert(0, sys.argv[1]); import stepfn, stepfn.ipu.train; stepfn.backends.ipu()"
     root = str(stepfn.__path__[0] + "/..")
     assert subprocess.run([sys.executable, "-c", code, str(tmp_path)], cwd=root).returncode == 0
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_evaluation_inside_the_users_own_context(context):
+    pair, held_out = Pair(with_batch_norm), batches(1)
+    evaluate = eval_step(pair.model)
+    for _ in range(2):
+        pair.train(batches(2))
+        with context():
+            loss = evaluate(*held_out[0]).loss
+        assert_close(loss, cpu_loss(pair.twin, held_out), TOLERANCE)
+    pair.check()
