@@ -21,7 +21,7 @@ from .refusals import refusal
 
 Outline = Dict[str, str]
 
-CONSTANTS = (type(None), numbers.Number, str, bytes, enum.Enum, torch.dtype)
+CONSTANTS = (type(None), numbers.Number, str, bytes, enum.Enum, torch.dtype, torch.device)
 INT32 = torch.iinfo(torch.int32)
 
 
@@ -116,7 +116,8 @@ def _children(node: Any, place: str) -> Iterable[tuple[Any, Any]]:
     if isinstance(node, (list, tuple)) and not isinstance(node, PackedSequence):
         return enumerate(node)
     if dataclasses.is_dataclass(node):
-        return [(field.name, getattr(node, field.name)) for field in dataclasses.fields(node)]
+        fields = {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
+        return {**fields, **getattr(node, "__dict__", {})}.items()  # not every attribute is a field
     if isinstance(node, SimpleNamespace) or (is_movable(node) and not isinstance(node, PackedSequence)):
         return vars(node).items()
     reason = "the device would keep the first call's contents for good"

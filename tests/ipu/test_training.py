@@ -285,3 +285,21 @@ def test_a_seeded_run_repeats_and_leaves_the_hosts_stream_alone():
 
     assert_identical(losses(1), losses(1))
     assert not torch.equal(losses(1), losses(2))
+
+
+def test_a_dataclass_attribute_that_is_no_field_may_not_change():
+    def example(scale):
+        built = Example(*batch())
+        built.scale = scale
+        return (built,)
+
+    pair = Pair(loss_fn=lambda model, item: cross_entropy(model, item.x * item.scale, item.y))
+    pair.train([example(2.0), example(2.0)])
+    with pytest.raises(StepError, match=r"'scale'\] is 3\.0"):
+        pair.step(*example(3.0))
+
+
+def test_a_device_is_a_plain_value():
+    pair = Pair(loss_fn=lambda model, x, y, device: cross_entropy(model, x, y))
+    pair.train([(*args, torch.device("cpu")) for args in batches(2)])
+    pair.check()
