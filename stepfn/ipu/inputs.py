@@ -133,4 +133,8 @@ def _narrowed(tensor: Tensor, precision: str) -> Tensor:
     dtype = tensor.dtype
     if tensor.is_floating_point() and dtype != torch.float16:
         dtype = torch.float16 if precision == "fp16" and tensor.ndim else torch.float32
-    return tensor.detach().to("cpu", dtype, copy=True)
+    narrowed = tensor.detach().to("cpu", dtype, copy=True)
+    if dtype == torch.float16 and tensor.dtype != dtype and bool((narrowed.isinf() & tensor.cpu().isfinite()).any()):
+        reason = 'precision="fp16" makes them infinite, and the device cannot skip the update'
+        raise refusal("An argument with values beyond 65504", reason, 'Scale it down, or use "fp32"')
+    return narrowed

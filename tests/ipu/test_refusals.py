@@ -192,3 +192,10 @@ def test_a_missing_sdk_or_the_wrong_torch(tmp_path, monkeypatch, error, build):
     monkeypatch.delitem(sys.modules, "poptorch")
     with pytest.raises(StepError, match=r"source <sdk>/enable.*torch 2\.0\.1"):
         build(mlp())
+
+
+def test_an_argument_that_overflows_fp16():
+    step = train_step(mlp().half(), precision="fp16", loss_fn=lambda model, x, y, mask: cross_entropy(model, x, y))
+    with pytest.raises(StepError, match="65504"):
+        step(*batch(), torch.full((8,), 1e5))
+    assert step(*batch(), torch.full((8,), -torch.inf)).loss.isfinite()
