@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any, Iterator, Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -55,15 +57,33 @@ def check_gradient_flow(recipe: Recipe) -> None:
         raise refusal(f"The gradient hook on {hooked!r}", NO_HOST_GRADIENTS, "Remove the hook")
 
 
+def check_arguments(tensors: Sequence[Tensor], model: nn.Module) -> None:
+    """Refuse an argument through which a gradient should reach the model."""
+    live = [tensor for tensor in tensors if host.peek(tensor, "requires_grad")]
+    if not live:
+        return
+    behind = (getattr(node, "variable", None) for tensor in live for node in _history(tensor))
+    sources = {*map(id, live), *map(id, behind)}
+    for name, param in model.named_parameters():
+        if id(param) in sources:
+            reason = "PopTorch detaches its inputs, so no gradient would flow through it"
+            raise refusal(f"An argument that depends on {name!r}", reason, "Compute it in loss_fn, or `detach` it")
+
+
 def check_derivatives(loss: Tensor) -> None:
-    nodes, seen = [loss.grad_fn], set()
-    for node in nodes:
-        if node is None or node in seen:
-            continue
+    for node in _history(loss):
         if isinstance(node, torch.autograd.function.BackwardCFunction):
             reason = "the device differentiates its forward, and never runs its backward"
             fix = "Write it with tensor operations and `detach`"
             raise refusal(f"The autograd.Function behind {type(node).__name__}", reason, fix)
+
+
+def _history(tensor: Tensor) -> Iterator[Any]:
+    nodes, seen = [tensor.grad_fn], set()
+    for node in nodes:
+        if node is None or node in seen:
+            continue
+        yield node
         seen.add(node)
         nodes.extend(earlier for earlier, _ in node.next_functions)
 

@@ -21,11 +21,11 @@ from ..optimizers import advance, check_ownership, owned_parameters
 from ..recipe import Recipe
 from ..step import StepOutput
 from .graph import join, mean_of
-from .inputs import Outline, Shard, cut
+from .inputs import Outline, Shard, cut, tensors_of
 from .lifecycle import IpuStep
 from .mirror import Mirror
 from .program import Program
-from .refusals import check_gradient_flow, check_recipe, check_settings, refusal
+from .refusals import check_arguments, check_gradient_flow, check_recipe, check_settings, refusal
 from .state import Saved, decode, encode
 
 
@@ -58,6 +58,7 @@ class IpuTrainStep(IpuStep):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> StepOutput:
         self._check_usable()
+        check_arguments(tensors_of(Batch(args, kwargs)), self._forward.model)
         batch, outline = self._take(args, kwargs)
         shards = cut(batch, self._count(Batch(args, kwargs)), self._recipe.count_fn, self._replicas)
         program = self._ready(batch, shards[0], outline)

@@ -199,3 +199,12 @@ def test_an_argument_that_overflows_fp16():
     with pytest.raises(StepError, match="65504"):
         step(*batch(), torch.full((8,), 1e5))
     assert step(*batch(), torch.full((8,), -torch.inf)).loss.isfinite()
+
+
+@pytest.mark.parametrize("derive", [lambda weight: weight, lambda weight: weight * 2])
+def test_an_argument_that_leads_back_to_the_model(derive):
+    model = mlp()
+    step = train_step(model, loss_fn=lambda model, x, y, extra: cross_entropy(model, x, y) + extra.square().sum())
+    with pytest.raises(StepError, match=r"depends on '0\.weight'"):
+        step(*batch(), derive(model[0].weight))
+    assert step(*batch(), derive(model[0].weight.detach().requires_grad_())).closed_window
