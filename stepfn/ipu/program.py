@@ -36,6 +36,7 @@ class Program:
         self._facts = host.traced_facts(self._model, training=mirror is not None)
         self._versions = host.versions(self._tensors)
         self._host_may_be_edited = mirror is not None
+        self._edit_overwritten = False
         self._warned = False
         self._executor: Any = None
         self._cleanup = contextlib.ExitStack()
@@ -113,10 +114,12 @@ class Program:
             host.restore_classes(classes)  # compiling brings back those of a destroyed training executor
 
     def _watch_downloads(self) -> None:
-        """Any host access downloads the weights first, so a download is the one sign of every kind of edit."""
+        """Host access downloads the weights first, so a download is the sign of every edit that can be honoured."""
         download = self._executor.copyWeightsToHost
 
         def watched() -> None:
+            if not self._host_may_be_edited and host.versions(self._tensors) != self._versions:
+                self._edit_overwritten = True  # made through a plain alias, which downloads nothing
             download()
             self._host_may_be_edited = True
             if not self._warned and any(frame.f_code.co_name == "zero_grad" for frame, _ in traceback.walk_stack(None)):
@@ -135,6 +138,13 @@ class Program:
         elif self._host_may_be_edited or host.versions(self._tensors) != self._versions:
             self._executor.copyWeightsToHostIfNeeded()  # an upload alone would discard training
             self._executor.copyWeightsToDevice()
+        if self._edit_overwritten:
+            self._edit_overwritten = False
+            raise StepError(
+                "A weight was edited through a tensor taken before the last window, such as an entry of an earlier "
+                "`state_dict()`, and the device's weights have replaced that edit. Make it through the model, or "
+                "take the `state_dict()` anew, and repeat this call."
+            )
 
     def _free_device(self) -> None:
         for other in self._relatives():

@@ -300,3 +300,19 @@ def test_evaluation_inside_the_users_own_context(context):
             loss = evaluate(*held_out[0]).loss
         assert_close(loss, cpu_loss(pair.twin, held_out), TOLERANCE)
     pair.check()
+
+
+@pytest.mark.parametrize("evaluates", [False, True])
+def test_an_edit_through_an_earlier_state_dict_is_not_lost_silently(evaluates):
+    pair = Pair()
+    earlier = pair.model.state_dict()
+    pair.train(batches(2))
+    earlier["0.weight"].zero_()
+    if evaluates:
+        eval_step(pair.model)(*batch())
+    with pytest.raises(StepError, match="anew"):
+        pair.step(*batch())
+    for model in (pair.model, pair.twin):
+        model.state_dict()["0.weight"].zero_()
+    pair.train(batches(2))
+    pair.check()
