@@ -44,7 +44,7 @@ def decode(state: Mapping[str, Any], settings: Mapping[str, Any]) -> Saved:
     if "ipu" not in state:
         if state.get("window") is not None:
             raise misfit("it has an open window from another backend. Call `flush()` before saving")
-        return Saved()
+        return Saved(windows_closed=state.get("windows", 0))
     require_keys(state["ipu"], (*Saved._fields, "settings"), "The state's 'ipu' entry")
     entry = copy.deepcopy(state["ipu"])
     _check_entry(entry, settings)

@@ -255,11 +255,18 @@ def test_a_state_that_does_not_fit_changes_nothing(damage, message):
 
 
 def test_a_state_from_another_backend_loads_if_it_has_no_moments():
-    source, model = mlp(), mlp()
-    state = train_step(source).state_dict()
-    del state["ipu"]
-    train_step(model).load_state_dict(state)
-    assert_identical(weights(model), weights(source))
+    source, model, seen = mlp(), mlp(), []
+    on_cpu = train_step(source, torch.optim.SGD(source.parameters(), 0.1), "cpu", compile=False)
+    for args in batches(2):
+        on_cpu(*args)
+    hooks = stepfn.Hooks(on_after_optimizer_step=seen.append)
+    step = train_step(model, torch.optim.SGD(model.parameters(), 0.5), hooks=hooks)
+    step.load_state_dict(on_cpu.state_dict())
+    args = batch()
+    on_cpu(*args)
+    step(*args)
+    assert_close(weights(model), weights(source), TOLERANCE)
+    assert seen[0].window == 2
 
 
 def test_tied_and_frozen_parameters():
