@@ -246,3 +246,17 @@ def test_15_errors_and_hardware_checks_are_not_the_usual_ones(poptorch, monkeypa
     monkeypatch.setitem(sys.modules, "poptorch", None)
     with pytest.raises(StepError, match="Poplar SDK"):
         train_step(mlp())
+
+
+def test_a_captured_tensor_is_a_constant(raw, machine):
+    scale = torch.tensor(1.0)
+    with raw(loss_fn=lambda model, x, y: cross_entropy(model, x * scale, y)) as (executor, _, _):
+        executor(*batch())
+        scale.fill_(torch.nan)
+        assert executor(*batch()).isfinite()
+
+
+def test_class_weights_are_unsupported():
+    step = train_step(mlp(), loss_fn=lambda model, x, y: F.cross_entropy(model(x), y, weight=x.new_ones(3)))
+    with pytest.raises(StepError, match="supported operations"):
+        step(*batch())

@@ -48,6 +48,7 @@ class Tape(TorchFunctionMode):
     def __init__(self):
         super().__init__()
         self.calls = []
+        self.constants = {}
         self.marked = {}
         self.markers_behind = {}
 
@@ -55,6 +56,11 @@ class Tape(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in READS:
             raise Error(f"{name} cannot read a tensor while the model is traced")
+        if name in ("cross_entropy", "nll_loss") and kwargs.get("weight") is not None:
+            raise Error("Parameter 'weight' is unsupported")
+        for tensor in flat((args, kwargs)):
+            if id(tensor) not in self.markers_behind and id(tensor) not in self.constants:
+                self.constants[id(tensor)] = (tensor, tensor.detach().clone())
         result = func(*args, **kwargs)
         if flat(result) or name == "__setitem__":
             self.calls.append((func, args, kwargs, flat(result), torch.is_grad_enabled()))
@@ -78,7 +84,8 @@ class Tape(TorchFunctionMode):
 
     def replay(self, bindings):
         """`bindings` pairs traced tensors with their values. Returns a function from traced results to theirs."""
-        values = {id(traced): value for traced, value in bindings}
+        values = {key: value.clone() for key, (_, value) in self.constants.items()}
+        values.update({id(traced): value for traced, value in bindings})
 
         def look_up(tree):
             return mapped(lambda tensor: values.get(id(tensor), tensor), tree)
