@@ -21,7 +21,7 @@ from .refusals import refusal
 
 Outline = Dict[str, str]
 
-CONSTANTS = (type(None), numbers.Number, str, bytes, enum.Enum, torch.dtype)
+CONSTANTS = (type(None), numbers.Number, str, bytes, enum.Enum, torch.dtype, torch.device)
 INT32 = torch.iinfo(torch.int32)
 
 
@@ -116,7 +116,8 @@ def _children(node: Any, place: str) -> Iterable[tuple[Any, Any]]:
     if isinstance(node, (list, tuple)) and not isinstance(node, PackedSequence):
         return enumerate(node)
     if dataclasses.is_dataclass(node):
-        return [(field.name, getattr(node, field.name)) for field in dataclasses.fields(node)]
+        fields = {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
+        return {**fields, **getattr(node, "__dict__", {})}.items()  # not every attribute is a field
     if isinstance(node, SimpleNamespace) or (is_movable(node) and not isinstance(node, PackedSequence)):
         return vars(node).items()
     reason = "the device would keep the first call's contents for good"
@@ -132,4 +133,8 @@ def _narrowed(tensor: Tensor, precision: str) -> Tensor:
     dtype = tensor.dtype
     if tensor.is_floating_point() and dtype != torch.float16:
         dtype = torch.float16 if precision == "fp16" and tensor.ndim else torch.float32
-    return tensor.detach().to("cpu", dtype, copy=True)
+    narrowed = tensor.detach().to("cpu", dtype, copy=True)
+    if dtype == torch.float16 and tensor.dtype != dtype and bool((narrowed.isinf() & tensor.cpu().isfinite()).any()):
+        reason = 'precision="fp16" makes them infinite, and the device cannot skip the update'
+        raise refusal("An argument with values beyond 65504", reason, 'Scale it down, or use "fp32"')
+    return narrowed

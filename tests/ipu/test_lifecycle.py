@@ -255,11 +255,18 @@ def test_a_state_that_does_not_fit_changes_nothing(damage, message):
 
 
 def test_a_state_from_another_backend_loads_if_it_has_no_moments():
-    source, model = mlp(), mlp()
-    state = train_step(source).state_dict()
-    del state["ipu"]
-    train_step(model).load_state_dict(state)
-    assert_identical(weights(model), weights(source))
+    source, model, seen = mlp(), mlp(), []
+    on_cpu = train_step(source, torch.optim.SGD(source.parameters(), 0.1), "cpu", compile=False)
+    for args in batches(2):
+        on_cpu(*args)
+    hooks = stepfn.Hooks(on_after_optimizer_step=seen.append)
+    step = train_step(model, torch.optim.SGD(model.parameters(), 0.5), hooks=hooks)
+    step.load_state_dict(on_cpu.state_dict())
+    args = batch()
+    on_cpu(*args)
+    step(*args)
+    assert_close(weights(model), weights(source), TOLERANCE)
+    assert seen[0].window == 2
 
 
 def test_tied_and_frozen_parameters():
@@ -288,3 +295,31 @@ def test_importing_stepfn_does_not_import_poptorch(tmp_path):
     code = "import sys; sys.path.insert(0, sys.argv[1]); import stepfn, stepfn.ipu.train; stepfn.backends.ipu()"
     root = str(stepfn.__path__[0] + "/..")
     assert subprocess.run([sys.executable, "-c", code, str(tmp_path)], cwd=root).returncode == 0
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_evaluation_inside_the_users_own_context(context):
+    pair, held_out = Pair(with_batch_norm), batches(1)
+    evaluate = eval_step(pair.model)
+    for _ in range(2):
+        pair.train(batches(2))
+        with context():
+            loss = evaluate(*held_out[0]).loss
+        assert_close(loss, cpu_loss(pair.twin, held_out), TOLERANCE)
+    pair.check()
+
+
+@pytest.mark.parametrize("evaluates", [False, True])
+def test_an_edit_through_an_earlier_state_dict_is_not_lost_silently(evaluates):
+    pair = Pair()
+    earlier = pair.model.state_dict()
+    pair.train(batches(2))
+    earlier["0.weight"].zero_()
+    if evaluates:
+        eval_step(pair.model)(*batch())
+    with pytest.raises(StepError, match="anew"):
+        pair.step(*batch())
+    for model in (pair.model, pair.twin):
+        model.state_dict()["0.weight"].zero_()
+    pair.train(batches(2))
+    pair.check()
