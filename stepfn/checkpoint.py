@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import os
 import uuid
@@ -81,7 +82,8 @@ def load_objects(recipe: Recipe, state: Mapping[str, Any]) -> None:
     try:
         _load_optimizers(recipe, state)
     except Exception as error:
-        _load_optimizers(recipe, before)
+        with contextlib.suppress(ValueError):  # a wrapper may refuse its own state from before its first step
+            _load_optimizers(recipe, before)
         raise misfit(f"an optimizer or a scheduler refused it ({error!r})") from error
     model = recipe.forward.model
     weights = model.state_dict()  # for its keys and its version marks
@@ -96,7 +98,8 @@ def _load_optimizers(recipe: Recipe, state: Mapping[str, Any]) -> None:
         optimizer.load_state_dict(saved["state"])
         for name, inner in _wrapped(optimizer).items():
             inner.load_state_dict(saved["wrapped"][name])
-            optimizer.param_groups = inner.param_groups
+            if "param_groups" in vars(optimizer):  # loading replaced the list that the two shared
+                optimizer.param_groups = inner.param_groups
     for scheduler, saved in zip(recipe.schedulers, copy.deepcopy(state["schedulers"])):
         scheduler.load_state_dict(saved["state"])
 

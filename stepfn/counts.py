@@ -50,6 +50,17 @@ def count_items(count_fn: CountFn | None, batch: Batch) -> Count | None:
     return sizes.pop() if sizes else 1
 
 
+def weight_of(count_fn: CountFn | None, batch: Batch, matters: bool) -> Count:
+    """The count for training, which `matters` if this micro-batch is averaged with others."""
+    count = count_items(count_fn, batch)
+    if count is None and matters:
+        raise StepError(
+            f"The tensors in this call disagree on the batch size ({sorted(first_dimensions(batch))}), which is its "
+            f"weight among other micro-batches and ranks. {COUNT_FN_ADVICE}"
+        )
+    return 1 if count is None else count
+
+
 def first_dimensions(batch: Batch) -> set[int]:
     if not batch.kwargs and all(type(arg) is Tensor for arg in batch.args):
         return {arg.size(0) for arg in batch.args if arg.ndim}

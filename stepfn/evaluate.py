@@ -7,12 +7,11 @@ from typing import Any, Iterable, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from . import internals
 from .backends import Backend, BackendSpec, Ipu, resolve
 from .compilation import CompileMode, check_compile
 from .counts import COUNT_FN_ADVICE, Count, CountFn, count_items
 from .errors import StepError, check_callable
-from .lifecycle import Step
+from .lifecycle import Step, eval_mode
 from .losses import Forward, LossFn, check_model_and_loss, make_forward
 from .outputs import detached, detached_tensor
 from .precision import Precision
@@ -49,23 +48,14 @@ class EvalStep(Step):
         batch = self._place(args, kwargs)
         count = count_items(self._count_fn, batch)
         captured = self._compilation.next_call()
-        modes = [(module, module.training) for module in internals.submodules(self._forward.model)]
-        try:
-            if any(training for _, training in modes):
-                self._forward.model.eval()
-            with torch.no_grad():
-                result = None if captured is None else captured.evaluate(batch)
-                if result is None:
-                    with self._backend.eager_context():
-                        loss, aux = self._forward(*batch)
-                    result = detached_tensor(loss), detached(aux)
-                    if captured is not None:
-                        captured.ran_eagerly()
-        finally:
-            # Through `train`, which a module may override. Parents come first, since they set their children.
-            for module, training in modes:
-                if module.training != training:
-                    module.train(training)
+        with eval_mode(self._forward.model), torch.no_grad():
+            result = None if captured is None else captured.evaluate(batch)
+            if result is None:
+                with self._backend.eager_context():
+                    loss, aux = self._forward(*batch)
+                result = detached_tensor(loss), detached(aux)
+                if captured is not None:
+                    captured.ran_eagerly()
         self._backend.barrier()
         if self._replicas is None:
             return EvalOutput(*result, count)

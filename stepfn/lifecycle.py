@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
+import contextlib
+import warnings
+from typing import Iterator, TypeVar
 
+from torch import nn
+
+from . import internals
 from .backends import Backend
 from .compilation import Compilation, CompileMode
 from .errors import StepError
@@ -52,3 +57,23 @@ class Step:
                 f"The model is now on {self._first_parameter.device}, but this step was built for "
                 f"{self._backend.device}. Move it back, or build a new step."
             )
+
+
+def warn_of_dropped(micro_batches: int) -> None:
+    if micro_batches:
+        message = f"The step was closed with {micro_batches} micro-batches pending. Call `flush()` first to apply them."
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+@contextlib.contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in internals.submodules(model)]
+    try:
+        if any(training for _, training in modes):
+            model.eval()
+        yield
+    finally:
+        # Through `train`, which a module may override. Parents come first, since they set their children.
+        for module, training in modes:
+            if module.training != training:
+                module.train(training)

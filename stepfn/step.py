@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from functools import partial
 from typing import Any, Callable, Mapping, NamedTuple
 
@@ -15,11 +14,11 @@ from .batches import Batch
 from .checkpoint import check_objects, load_objects, objects_state
 from .closures import ClosureDriver
 from .compilation import CompileMode
-from .counts import COUNT_FN_ADVICE, Count, count_items, first_dimensions
+from .counts import Count, weight_of
 from .errors import StepError
 from .gradients import Gradients, take_gradients
 from .hooks import emit
-from .lifecycle import Step
+from .lifecycle import Step, warn_of_dropped
 from .optimizers import advance, step_eagerly
 from .passes import Passes, Recorded, Window
 from .progress import Progress, copied_to, decode, encode
@@ -69,6 +68,7 @@ class TrainStep(Step):
         self._closures = None
         if recipe.passes_closure:
             self._closures = ClosureDriver(recipe.optimizers[0], recipe.forward.model, recipe.policy)
+        self._counts_matter = recipe.policy.accumulate > 1 or self._passes.replicas is not None
         self._replays = recipe.replays
         self._split = "replicas average their gradients" if self._passes.replicas else _why_split(recipe)
         if self._split is not None and compile is not False:
@@ -82,7 +82,7 @@ class TrainStep(Step):
     def __call__(self, /, *args: Any, **kwargs: Any) -> StepOutput:
         self._prepare()
         batch = self._place(args, kwargs)
-        items = self._count(batch)
+        items = weight_of(self._recipe.count_fn, batch, self._counts_matter)
         self._compilation.next_call()
         if not self._replays:
             starts = self._window is None and self._recipe.policy.skip_nonfinite
@@ -137,9 +137,7 @@ class TrainStep(Step):
         super().close()
         dropped, self._window = self.pending, None
         self._alarm.warn(self._health)
-        if dropped:
-            message = f"The step was closed with {dropped} micro-batches pending. Call `flush()` first to apply them."
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        warn_of_dropped(dropped)
 
     def _prepare(self) -> None:
         self._check_usable()
@@ -148,15 +146,6 @@ class TrainStep(Step):
             raise StepError("A step cannot be called or flushed from its own gradient hook or rule. Do it in the loop.")
         passes.owned = passes.owned.refreshed(self._recipe.optimizers, self._recipe.forward.model)
         take_gradients(passes.owned.params)  # leftovers do not count
-
-    def _count(self, batch: Batch) -> Count:
-        count = count_items(self._recipe.count_fn, batch)
-        if count is None and (self._recipe.policy.accumulate > 1 or self._passes.replicas):
-            raise StepError(
-                f"The tensors in this call disagree on the batch size ({sorted(first_dimensions(batch))}), which "
-                f"is its weight among other micro-batches and ranks. {COUNT_FN_ADVICE}"
-            )
-        return 1 if count is None else count
 
     def _add(self, batch: Batch, items: Count, saved: buffers.Snapshot, recorded: tuple[Recorded, ...]) -> StepOutput:
         """Add a micro-batch to the window. `saved` are the buffers before it."""

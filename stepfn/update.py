@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any, Callable, NamedTuple, Optional
 
-import optree
 import torch
 from torch import Tensor
 
@@ -13,6 +12,7 @@ from . import internals
 from .counts import Count
 from .gradients import Gradients
 from .skips import Health, next_health
+from .trees import leaves_of
 from .window import Mean, at_least_float32
 
 # Applies the gradients unless the second argument is true. `None` there means that nothing can be skipped.
@@ -52,7 +52,7 @@ class Pass(NamedTuple):
 
 def global_norm(tensors: Any) -> Tensor:
     """The L2 norm of all the tensors in a tree, as if they were one vector, in float32 or better."""
-    return norm_of(optree.tree_leaves(tensors))
+    return norm_of(leaves_of(tensors))
 
 
 def norm_of(tensors: list[Tensor]) -> Tensor:

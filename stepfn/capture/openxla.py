@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, Callable, Sequence
 
 import torch
@@ -50,7 +51,7 @@ class XlaCompiler:
                 values[index] = self.upload(values[index])
             key = tuple(values[index] for index in integers)
             if key not in variants:
-                lazy = _WithIntegers(module, dict(zip(integers, key)))
+                lazy = partial(_with_integers, module, dict(zip(integers, key)))
                 if not self._replay or len(variants) >= MOST_VARIANTS:
                     return lazy
                 variants[key] = _extract(lazy, _tensors(values))
@@ -58,8 +59,7 @@ class XlaCompiler:
 
         @torch.no_grad()
         def run(values: list[Any]) -> Sequence[Any]:
-            results = prepare(values)(*(_tensors(values) if integers else values))
-            return [results] if isinstance(results, Tensor) else list(results)
+            return list(prepare(values)(*(_tensors(values) if integers else values)))
 
         with torch.no_grad():
             prepare(values)
@@ -84,21 +84,35 @@ class _Decompose(Rewrite):
         return DECOMPOSED[op](*args, **kwargs) if op in DECOMPOSED else NotImplemented
 
 
-class _WithIntegers:
+def _with_integers(module: fx.GraphModule, integers: dict[int, int], *tensors: Tensor) -> Any:
     """A graph of tensors only. torch_xla writes results to the wrong arguments if there are numbers among them."""
+    arguments: list[Any] = list(tensors)
+    for index, value in integers.items():
+        arguments.insert(index, value)
+    return module.forward(*arguments)
 
-    def __init__(self, module: fx.GraphModule, integers: dict[int, int]) -> None:
-        self._run = module.forward
-        self._integers = integers
+
+class _Functional:
+    """A graph as torch_xla's bridge can take it: it changes no input, and every result is a node of its own.
+
+    The bridge merges results that share a node, then reads them back as if it had not, and so hands out the wrong ones.
+    """
+
+    def __init__(self, run: Callable[..., Any], arguments: list[Tensor]) -> None:
+        self.xla_args = [argument.detach() for argument in arguments]
+        self.written: list[int] = []
+        self._run = run
 
     def parameters(self) -> tuple[()]:
         return ()
 
-    def __call__(self, *tensors: Tensor) -> Any:
-        arguments: list[Any] = list(tensors)
-        for index, value in self._integers.items():
-            arguments.insert(index, value)
-        return self._run(*arguments)
+    def __call__(self, *tensors: Tensor) -> list[Any]:
+        copies = [tensor.clone() for tensor in tensors]
+        results = self._run(*copies)
+        self.written = [index for index, copy in enumerate(copies) if copy._version]
+        always = torch.ones((), dtype=torch.bool, device=tensors[0].device)
+        results = [*(copies[index] for index in self.written), *results]
+        return [torch.where(always, value, value) if isinstance(value, Tensor) else value for value in results]
 
 
 def _tensors(values: list[Any]) -> list[Tensor]:
@@ -112,15 +126,14 @@ def _settle() -> None:
     xm.set_rng_state(seed)
 
 
-def _extract(module: Any, values: list[Tensor]) -> Callable[..., Any]:
+def _extract(lazy: Callable[..., Any], values: list[Tensor]) -> Callable[..., Any]:
+    """Run `lazy` once without executing it, compile what it asked for, and return a function that replays that."""
     _settle()
-    before, seed = _fallbacks(), xm.get_rng_state()
-    # It runs the module lazily on these, without executing it. Copies, so that a failure leaves the real ones alone.
-    module.xla_args = [value.detach().clone() for value in values]
+    before, seed, graph = _fallbacks(), xm.get_rng_state(), _Functional(lazy, values)
     try:
-        replay = extract_internal(module)
+        replay = extract_internal(graph)
     finally:
-        del module.xla_args
+        graph.xla_args = []
         xm.set_rng_state(seed)
     fallen_back = [name for name, count in _fallbacks().items() if count != before.get(name)]
     if fallen_back:  # its result would be frozen into the program
@@ -130,7 +143,11 @@ def _extract(module: Any, values: list[Tensor]) -> Callable[..., Any]:
         # Left to itself, torch_xla would compute just these, and free memory that a copy of one still needs.
         if any(torch_xla._XLAC._check_tensor_need_materialization(tensors)):
             _settle()
-        return replay(*tensors)
+        results = replay(*tensors)
+        results = results if isinstance(results, (list, tuple)) else [results]
+        for index, value in zip(graph.written, results):
+            tensors[index].copy_(value)
+        return results[len(graph.written) :]
 
     return run
 

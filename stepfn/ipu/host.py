@@ -5,8 +5,7 @@ PopTorch gives parameters and buffers a class that downloads all the weights whe
 
 from __future__ import annotations
 
-import contextlib
-from typing import Any, Iterator, Sequence
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -66,18 +65,6 @@ def restore_classes(classes: Sequence[tuple[Any, type]]) -> None:
 def keep_state_dicts_plain(model: nn.Module) -> list[RemovableHandle]:
     """A detached buffer inherits PopTorch's class, which neither a deep copy nor a safe load accepts."""
     return [module._register_state_dict_hook(_unwrap_buffers) for module in model.modules() if module._buffers]
-
-
-@contextlib.contextmanager
-def eval_mode(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        model.eval()
-        yield
-    finally:
-        for module, training in modes:  # parents first, since they set their children
-            if module.training != training:
-                module.train(training)
 
 
 def _unwrap_buffers(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:

@@ -12,6 +12,7 @@ import torch
 
 from ..batches import Batch
 from ..errors import StepError
+from ..lifecycle import eval_mode
 from ..losses import Forward
 from . import host
 from .graph import Graph, Result, pack, unpack
@@ -106,7 +107,7 @@ class Program:
         self._free_device()
         classes = host.classes_of(self._model)
         try:
-            with host.eval_mode(self._model):
+            with eval_mode(self._model):
                 self._executor = self._poptorch.inferenceModel(self._graph, self._options)
                 self._cleanup.callback(self._executor.destroy)
                 self._executor.compile(*pack(shards))

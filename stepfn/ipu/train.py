@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import warnings
 from typing import Any, Mapping, Sequence
 
 import torch
@@ -14,9 +13,10 @@ from ..backends import Ipu
 from ..batches import Batch
 from ..checkpoint import check_objects, load_objects, objects_state
 from ..compilation import CompileMode
-from ..counts import COUNT_FN_ADVICE, count_items, first_dimensions
+from ..counts import weight_of
 from ..errors import StepError
 from ..hooks import HookEvent, emit
+from ..lifecycle import warn_of_dropped
 from ..optimizers import advance, check_ownership, owned_parameters
 from ..recipe import Recipe
 from ..step import StepOutput
@@ -89,9 +89,7 @@ class IpuTrainStep(IpuStep):
         """Free the device, and give the model its final weights back. An open window is dropped, with a warning."""
         super().close()
         dropped, self._window = self.pending, ()
-        if dropped:
-            message = f"The step was closed with {dropped} micro-batches pending. Call `flush()` first to apply them."
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        warn_of_dropped(dropped)
 
     def state_dict(self) -> dict[str, Any]:
         """All that the step needs to go on, with the device's moments and random state, and the open window."""
@@ -121,13 +119,7 @@ class IpuTrainStep(IpuStep):
         return {"accumulate": accumulate, "replicas": self._replicas, "precision": self._forward.precision}
 
     def _count(self, batch: Batch) -> float:
-        count, accumulate = count_items(self._recipe.count_fn, batch), self._recipe.policy.accumulate
-        if count is None and accumulate > 1:
-            raise StepError(
-                f"The tensors in this call disagree on the batch size ({sorted(first_dimensions(batch))}), which "
-                f"accumulate={accumulate} needs to weight it. {COUNT_FN_ADVICE}"
-            )
-        return 1.0 if count is None else float(count)
+        return float(weight_of(self._recipe.count_fn, batch, matters=self._recipe.policy.accumulate > 1))
 
     def _ready(self, batch: Batch, shard: Shard, outline: Outline) -> Program:
         """The compiled program, provided that it still does what the model and the optimizer say."""

@@ -128,10 +128,7 @@ def test_a_state_that_does_not_fit_changes_nothing(kind):
 def test_a_wrapper_keeps_its_moments(wrap):
     library = pytest.importorskip("pytorch_optimizer", reason="pytorch_optimizer is not installed here")
     data, models = batches(6), [mlp(), mlp()]
-    first, second = (
-        Setup("cpu", False).train_step(model, wrap(library, model.parameters()), 2)
-        for model in models
-    )
+    first, second = (Setup("cpu", False).train_step(model, wrap(library, model.parameters()), 2) for model in models)
     for args in data[:3]:
         first(*args)
     second.load_state_dict(through_a_file(first.state_dict()))
