@@ -43,13 +43,13 @@ class ClosureDriver:
         grads: Gradients,
         skipped: Tensor | None,
     ) -> Tensor | None:
-        """An `Optimize`, once the first four arguments are bound. `edited`: a hook or a rule has changed the gradients."""
+        """An `Optimize`, once the first four arguments are bound. `edited`: a hook or a rule changed the gradients."""
         if skipped is not None and skipped:
             return None
         saved = _Saved(self._optimizer, params) if self._evaluates_again or self._first_step else None
         given, stamp = dict(grads), internals.edit_stamp([*params, *grads.values()])
         calls = 0
-        # Some SAM wrappers leave these at 0 for their last pass, and count on making the next first pass themselves.
+        # Some SAM wrappers leave these at 0, and count on making the next first pass themselves.
         norms = [module for module in internals.submodules(self._model) if "momentum" in vars(module)]
         momenta = [norm.momentum for norm in norms]
 

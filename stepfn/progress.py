@@ -117,11 +117,12 @@ def _decode_window(saved: Any, number: int, recipe: Recipe, device: torch.device
         saved["micro_batches"],
         values["last_loss"],
         [buffers.SavedBuffer(slots, key, None if old is None else slots[key], old) for slots, key, old in before],
-        tuple(_decode_recorded(*item, device) for item in saved["recorded"]),
+        tuple(_decode_recorded(item, device) for item in saved["recorded"]),
     )
 
 
-def _decode_recorded(args: Any, kwargs: Any, items: Any, streams: Any, modes: Any, device: torch.device) -> Recorded:
+def _decode_recorded(saved: list[Any], device: torch.device) -> Recorded:
+    args, kwargs, items, streams, modes = saved
     args, kwargs, items = copied_to(device, [args, kwargs, items])
     return Recorded(Batch(args, kwargs), items, decode_streams(streams, same_device=True), modes)
 
