@@ -25,6 +25,7 @@ SETTINGS = {
     # Round half precision where eager does. Earlier versions fail on this for the CPU.
     "emulate_precision_casts": torch.__version__ >= "2.13",
     "cpp.min_chunk_size": 2**14,  # as in torch's own kernels, a shorter loop is not worth waking a thread
+    "fallback_random": True,  # a rule may replay, compiled, a pass that first ran eagerly
     "triton.cudagraphs": False,
     "freezing": False,
 }
