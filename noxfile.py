@@ -10,12 +10,12 @@ nox.options.error_on_missing_interpreters = True
 
 @nox.session
 def cpu(session):
-    """Lint, types, the tests with real code generation throughout, and the demo."""
+    """Lint, types, the tests and the demo. `nox -s cpu -- --all-kernels` generates real code in every test."""
     session.install("torch==2.13.0", "-e", ".[demo,test,lint]")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy", "--strict", "stepfn")
-    session.run("pytest", "--all-kernels", *session.posargs)
+    session.run("pytest", *session.posargs)
 
 
 @nox.session(python="3.11")

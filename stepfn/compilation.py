@@ -54,7 +54,9 @@ class Compilation:
             if compiler is not None:
                 from .capture.captured import Captured
 
-                self._eager_update = Captured(self._forward, compiler, Report(quiet=True), required=False)
+                self._eager_update = Captured(
+                    self._forward, self._backend, compiler, Report(quiet=True), required=False
+                )
         return self.captured or self._eager_update
 
     def status(self) -> str:
@@ -71,7 +73,9 @@ class Compilation:
                 raise RuntimeError(f"compiling needs torch 2.9 or later, and this is {torch.__version__}")
             from .capture.captured import Captured
 
-            self.captured = Captured(self._forward, self._backend.graph_compiler(), self.report, self._required)
+            self.captured = Captured(
+                self._forward, self._backend, self._backend.graph_compiler(), self.report, self._required
+            )
         except Exception as error:  # a missing compiler, or a torch whose private names have moved
             if self._required:
                 raise cannot_compile(first_line(error)) from error

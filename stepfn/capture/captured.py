@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import internals
+from ..backends import Backend
 from ..batches import Batch
 from ..compilation import cannot_compile
 from ..counts import Count, is_zero_on_host
@@ -40,7 +41,10 @@ Ran = tuple[list[Any], Any]
 
 
 class Captured:
-    def __init__(self, forward: Forward, compiler: GraphCompiler, report: Report, required: bool) -> None:
+    def __init__(
+        self, forward: Forward, backend: Backend, compiler: GraphCompiler, report: Report, required: bool
+    ) -> None:
+        self._backend = backend
         self._graphs = LossGraphs(forward, report, required)
         self._compiler = compiler
         self._report = report
@@ -109,7 +113,8 @@ class Captured:
             nonlocal ran, given
             result = run_graph(graph, inputs)
             if result is None:
-                return graph.module.forward(*inputs)  # type: ignore[no-any-return]
+                with self._backend.eager_context():
+                    return graph.module.forward(*inputs)  # type: ignore[no-any-return]
             ran, given = result, inputs
             return ran[0]
 

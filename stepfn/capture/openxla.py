@@ -99,7 +99,7 @@ class _Functional:
     """
 
     def __init__(self, run: Callable[..., Any], arguments: list[Tensor]) -> None:
-        self.xla_args = [argument.detach() for argument in arguments]
+        self.xla_args = [argument.detach().clone() for argument in arguments]  # a view would be wiped with the trace
         self.written: list[int] = []
         self._run = run
 

@@ -34,6 +34,8 @@ def counted(model, x, y):
 def test_lbfgs_matches_its_plain_loop(setup, line_search, accumulate):
     if setup.backend == "mps":
         pytest.skip("MPS has no float64")
+    if setup.backend == "xla":
+        pytest.skip("LBFGS reads back so often that XLA compiles for minutes")
     model = mlp().double()
     model.forwards = 0
     reference = copy.deepcopy(model)

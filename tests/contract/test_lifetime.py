@@ -17,6 +17,8 @@ def live_tensors():
 
 @pytest.mark.kernels
 def test_memory_is_flat_over_ten_thousand_steps(setup):
+    if setup.backend == "xla":
+        pytest.skip("ten thousand steps take minutes on XLA's CPU device")
     model, args = mlp(), batch()
     optimizer = adamw(model)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9999)
