@@ -205,10 +205,10 @@ def test_a_loss_that_never_settles_stops_compiling(compiled, caplog):
 def test_a_slow_compile_says_so(compiled, caplog, monkeypatch):
     from stepfn.capture.programs import trace
 
-    def slow_trace(*args):
-        while not caplog.records:
+    def slow_trace(call, loss_inputs, *rest):
+        while loss_inputs and not caplog.records:
             time.sleep(0.01)
-        return trace(*args)
+        return trace(call, loss_inputs, *rest)
 
     monkeypatch.setattr("stepfn.report.SECONDS_BEFORE_NOTICE", 0.01)
     monkeypatch.setattr("stepfn.capture.programs.trace", slow_trace)
