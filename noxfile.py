@@ -6,6 +6,7 @@ import nox
 
 nox.options.sessions = ["cpu", "xla", "ipu"]
 nox.options.error_on_missing_interpreters = True
+nox.options.default_venv_backend = "venv"  # virtualenv no longer makes Python 3.8 environments
 
 
 @nox.session
