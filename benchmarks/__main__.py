@@ -1,60 +1,68 @@
-"""Times stepfn beside its peers in interleaved rounds, checks that their losses agree, and prints a table."""
+"""Times stepfn beside its peers in interleaved rounds, checks that their losses agree, and prints tables."""
 
 import argparse
 import importlib
 import logging
-import statistics
 
 import torch
-from tabulate import tabulate
+import torch.distributed as dist
 
+from . import tables
+from .floors import floor_seconds
 from .measure import measure
-from .workloads import WORKLOADS
+from .workloads import BASIC, WORKLOADS
 
-SUITES = {"all": "framework_recipes", "torch": "recipes", "sam": "sam_recipes", "xla": "xla_recipes"}
-HEADERS = ("Recipe", "Median µs", "Spread", "Time / stepfn", "Compile s", "Peak MB")
+# The module of each suite's recipes, its workloads, and what it changes in them.
+SUITES = {
+    "models": ("recipes", tuple(WORKLOADS), {}),
+    "frameworks": ("framework_recipes", BASIC, {}),
+    "sam": ("recipes", BASIC, {"sam": True}),
+    "ddp": ("ddp_recipes", BASIC, {"accumulate": 4}),
+    "xla": ("xla_recipes", BASIC, {}),
+}
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--suite", choices=SUITES, default="all", help="which recipes to compare")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--suite", choices=SUITES, default="models", help="run ddp under torchrun")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--warm", action="store_true", help="keep the compile cache, instead of compiling from nothing")
+    parser.add_argument("--chart", help="where to save a chart of the speed-ups")
     return parser.parse_args()
 
 
-def row(entry, ours):
-    return (
-        entry.name,
-        f"{entry.median * 1e6:,.0f}",
-        f"{entry.spread:.0%}",
-        f"{entry.median / ours.median:.2f}",
-        f"{entry.compile_seconds:.1f}",
-        f"{entry.peak_bytes / 1e6:.2f}" if entry.peak_bytes else "-",
-    )
+def applicable(recipes, workload):
+    # SAM's wrapper cannot be compiled, and evaluation has no optimizer.
+    left_out = ("compiled optimizer", "finite check") if workload.sam or workload.evaluates else ()
+    return {name: recipe for name, recipe in recipes.items() if not name.endswith(left_out)}
 
 
 def main():
     arguments = parse_arguments()
+    module, names, changes = SUITES[arguments.suite]
     logging.getLogger("stepfn").setLevel(logging.ERROR)
-    # The peers share one loss function, and so one cache of compiled versions.
-    torch._dynamo.config.recompile_limit = 64
-    recipes = importlib.import_module(f"{__package__}.{SUITES[arguments.suite]}").RECIPES
-    if arguments.suite == "xla":
-        arguments.device = "xla"
-    else:
-        torch.compile(torch.sin)(torch.ones(8, device=arguments.device))  # so that no recipe pays for starting Inductor
-    print(f"torch {torch.__version__}, {arguments.device}, {torch.get_num_threads()} threads")
-    gains = []
-    for workload in arguments.workloads:
-        entries = measure(WORKLOADS[workload], recipes, arguments.rounds, arguments.device, cold=not arguments.warm)
-        ours, peer = entries[0], min((entry for entry in entries if "stepfn" not in entry.name), key=lambda e: e.median)
-        gains.append(peer.median / ours.median)
-        print(f"\n{workload}: stepfn runs at {gains[-1]:.2f}x the speed of the fastest peer ({peer.name})\n")
-        print(tabulate([row(entry, ours) for entry in entries], HEADERS, "github", disable_numparse=True), flush=True)
-    print(f"\nGeometric mean: {statistics.geometric_mean(gains):.2f}x")
+    recipes = importlib.import_module(f"{__package__}.{module}").RECIPES
+    device = "xla" if arguments.suite == "xla" else arguments.device
+    if device != "xla":
+        torch.compile(torch.sin)(torch.ones(8, device=device))  # so that no recipe pays for starting Inductor
+    if arguments.suite == "ddp":
+        dist.init_process_group()
+    show = print if not dist.is_initialized() or dist.get_rank() == 0 else lambda *_, **__: None
+    show(f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads")
+    results = []
+    for name in arguments.workloads or names:
+        workload = WORKLOADS[name]._replace(**changes)
+        entries = measure(workload, applicable(recipes, workload), arguments.rounds, device, cold=not arguments.warm)
+        floor = floor_seconds(workload) if device == "cpu" and not dist.is_initialized() else None
+        results.append(tables.Result(name, entries, floor))
+        show(tables.details(results[-1]), flush=True)
+    show(tables.summary(results))
+    if arguments.chart:
+        tables.draw(results, arguments.chart)
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -8,52 +8,42 @@ import lightning_fabric
 import torch
 
 from . import recipes
-from .recipes import CLIP_NORM, adamw, hand_step, looped
-from .workloads import loss_fn
+from .recipes import CLIP_NORM, adamw, by_hand, hand_step, loss_of, trainable
 
 
-def with_fabric(model, compiled=False):
+def with_fabric(model, workload, compiled=False):
     fabric = lightning_fabric.Fabric(accelerator=next(model.parameters()).device.type, devices=1)
     model, optimizer = fabric.setup(
         torch.compile(model, dynamic=False) if compiled else model, adamw(model, fused=True)
     )
 
-    def step(x, y):
-        loss = loss_fn(model, x, y)
-        fabric.backward(loss)
+    def update():
         fabric.clip_gradients(model, optimizer, max_norm=CLIP_NORM, error_if_nonfinite=False)
         optimizer.step()
-        optimizer.zero_grad()
-        return loss
 
-    return looped(step)
+    return hand_step(model, workload, optimizer, loss_of(model, workload, False), update, fabric.backward)
 
 
-def with_accelerate(model, compiled=False):
+def with_accelerate(model, workload, compiled=False):
     accelerator = accelerate.Accelerator(cpu=next(model.parameters()).is_cpu)
     model, optimizer = accelerator.prepare(model, adamw(model, fused=True))
-    params = list(model.parameters())
-    compute_loss = torch.compile(loss_fn, dynamic=False) if compiled else loss_fn
+    params = trainable(model)
 
-    def step(x, y):
-        loss = compute_loss(model, x, y)
-        accelerator.backward(loss)
+    def update():
         accelerator.clip_grad_norm_(params, CLIP_NORM)
         optimizer.step()
-        optimizer.zero_grad()
-        return loss
 
-    return looped(step)
+    return hand_step(model, workload, optimizer, loss_of(model, workload, compiled), update, accelerator.backward)
 
 
-def with_ignite(model, compiled=False):
-    # Its ready-made trainer cannot clip, and reads the loss back on every step.
-    step = hand_step(model, adamw(model, fused=True), compile_loss=compiled)
+class WithIgnite:
+    """Its engine owns the loop. Its ready-made trainer cannot clip, and reads the loss back on every step."""
 
-    def train(batches):
-        return ignite.engine.Engine(lambda engine, batch: step(*batch)).run(batches).output.detach()
+    def __init__(self, model, workload, compiled=False):
+        self._step = by_hand(model, workload, compile_loss=compiled, fused=True)
 
-    return train
+    def run(self, batches):
+        return ignite.engine.Engine(lambda engine, batch: self._step(*batch)).run(batches).output
 
 
 RECIPES = {
@@ -62,6 +52,6 @@ RECIPES = {
     "Fabric, fused, compiled": partial(with_fabric, compiled=True),
     "Accelerate, fused": with_accelerate,
     "Accelerate, fused, compiled": partial(with_accelerate, compiled=True),
-    "Ignite, fused": with_ignite,
-    "Ignite, fused, compiled": partial(with_ignite, compiled=True),
+    "Ignite, fused": WithIgnite,
+    "Ignite, fused, compiled": partial(WithIgnite, compiled=True),
 }

@@ -1,5 +1,6 @@
 """Measuring every recipe on one workload."""
 
+import collections
 import contextlib
 import copy
 import dataclasses
@@ -8,11 +9,13 @@ import random
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
+import torch.distributed as dist
 from torch._inductor.utils import fresh_cache
 
-WARM_UP_STEPS = 8
+WARM_UP_STEPS = 12
 SECONDS_PER_TURN = 0.15
 # Enough distinct batches that no model memorises them: a loss near 0 brings slow denormal numbers.
 BATCHES = 256
@@ -27,6 +30,7 @@ class Entry:
     warm_up_seconds: float
     seconds_per_step: list[float] = dataclasses.field(default_factory=list)
     peak_bytes: int = 0
+    shares: dict[str, float] = dataclasses.field(default_factory=dict)
 
     @property
     def median(self):
@@ -42,43 +46,64 @@ class Entry:
         return max(0.0, self.warm_up_seconds - WARM_UP_STEPS * self.median)
 
 
-def measure(workload, recipes, rounds, device, cold):
-    torch.compiler.reset()
+def prepare(workload, device):
     torch.manual_seed(0)
     model = workload.model()
-    batches = [tuple(tensor.to(device) for tensor in workload.batch()) for _ in range(BATCHES)]
+    torch.manual_seed(dist.get_rank() if dist.is_initialized() else 0)
+    random.seed(0)
+    return model, [tuple(tensor.to(device) for tensor in workload.batch()) for _ in range(BATCHES)]
+
+
+def measure(workload, recipes, rounds, device, cold):
+    torch.compiler.reset()
+    model, batches = prepare(workload, device)
     entries = [
-        warm_up(name, recipe, copy.deepcopy(model).to(device), batches, cold) for name, recipe in recipes.items()
+        warm_up(name, recipe, workload, copy.deepcopy(model).to(device), batches, cold)
+        for name, recipe in recipes.items()
     ]
-    check_losses(entries)
-    steps = max(3, round(SECONDS_PER_TURN / min(timed(entry, 0, 5) for entry in entries)))
-    order = random.Random(0)
+    check_losses(entries, workload.tolerance)
+    window = workload.accumulate
+    windows = [max(2, round(SECONDS_PER_TURN / window / min(timed(entry, 0, 4 * window) for entry in entries)))]
+    if dist.is_initialized():
+        dist.broadcast_object_list(windows)
+    steps, order = windows[0] * window, random.Random(0)
     for index in range(rounds):
         for entry in order.sample(entries, len(entries)):
-            timed(entry, 0, 1)  # refill the caches after another recipe's turn
+            timed(entry, 0, window)  # refill the caches after another recipe's turn
             entry.seconds_per_step.append(timed(entry, index * steps, steps))
-    for entry in entries if device != "xla" else ():  # the profiler does not see XLA's memory
-        entry.peak_bytes = peak_bytes(entry)
+    lasting = sum(
+        param.nbytes * (3 if param.requires_grad and not workload.evaluates else 1) for param in model.parameters()
+    )
+    for entry in entries if device == "cpu" else ():
+        profile(entry, max(steps, 2 * window), lasting)
     return entries
 
 
-def warm_up(name, recipe, model, batches, cold):
+def warm_up(name, recipe, workload, model, batches, cold):
     tuned = not name.startswith(("stepfn", "plain loop"))
     if tuned and batches[0][0].ndim == 4 and not batches[0][0].is_xla:
         model = model.to(memory_format=torch.channels_last)
         batches = [(x.contiguous(memory_format=torch.channels_last), y) for x, y in batches]
-    train = recipe(model)
+    step = recipe(model, workload)
+    train = getattr(step, "run", partial(looped, step))
+    torch.manual_seed(0)
     with fresh_cache() if cold else contextlib.nullcontext():
         start = time.perf_counter()
         losses = [train([batch]).item() for batch in batches[:WARM_UP_STEPS]]
         return Entry(name, train, batches, losses, time.perf_counter() - start)
 
 
-def check_losses(entries):
-    reference = entries[-1]
+def looped(step, batches):
+    for batch in batches:
+        loss = step(*batch)
+    return loss
+
+
+def check_losses(entries, tolerance):
+    (reference,) = (entry for entry in entries if entry.name == "plain loop")
     for entry in entries:
-        message = f"{entry.name} and {reference.name} disagree: {entry.losses} and {reference.losses}"
-        torch.testing.assert_close(entry.losses, reference.losses, rtol=1e-3, atol=0, msg=message)
+        message = f"{entry.name} and the plain loop disagree: {entry.losses} and {reference.losses}"
+        torch.testing.assert_close(entry.losses, reference.losses, rtol=tolerance, atol=0, msg=message)
 
 
 def timed(entry, first, steps):
@@ -88,10 +113,16 @@ def timed(entry, first, steps):
     return (time.perf_counter() - start) / steps
 
 
-def peak_bytes(entry):
-    """The most tensor memory that a step holds, beyond what lasts between steps."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        entry.train(entry.batches[:2])
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+def profile(entry, steps, lasting_bytes):
+    """Fill in the most tensor memory that is held at once, and the share of the time that each operation takes."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profiler:
+        steps = min(steps, 8)
+        seconds = timed(entry, 0, steps) * steps
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate(event.nbytes() for event in events), default=0)
+    entry.peak_bytes = lasting_bytes + max(itertools.accumulate(event.nbytes() for event in events), default=0)
+    shares = collections.Counter()
+    for event in profiler.events():
+        if event.cpu_parent is None and "::" in event.name:
+            shares[event.name.partition("::")[2]] += event.cpu_time_total / 1e6 / seconds
+    entry.shares = {"generated code and Python": 1 - shares.total(), **shares}

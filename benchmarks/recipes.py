@@ -1,79 +1,120 @@
-"""Ways to train. Each takes a model and returns a function that trains on a list of batches and gives the last loss.
+"""Ways to train. Each takes a model and a workload, and returns a function of one batch that gives its loss.
 
 Peers get every tuning that applies to them, and are spared the finite check. stepfn gets its defaults.
 """
 
+import contextlib
+import itertools
+import types
 from functools import partial
 
+import pytorch_optimizer
 import torch
 from torch.nn.utils import clip_grad_norm_
 
 import stepfn
 
-from .workloads import loss_fn
-
 LEARNING_RATE = 1e-3
 CLIP_NORM = 1.0
+RHO = 0.05
 
 
-def adamw(model, **options):
-    return torch.optim.AdamW(model.parameters(), options.pop("lr", LEARNING_RATE), **options)
+def trainable(model):
+    return [param for param in model.parameters() if param.requires_grad]
 
 
-def looped(step):
-    def train(batches):
-        for x, y in batches:
-            loss = step(x, y)
-        return loss.detach()
-
-    return train
+def adamw(model, lr=LEARNING_RATE, **options):
+    return torch.optim.AdamW(trainable(model), lr, **options)
 
 
-def with_stepfn(model, **options):
-    step = stepfn.make_train_step(model, adamw(model), loss_fn=loss_fn, clip_norm=CLIP_NORM, **options)
-    return looped(lambda x, y: step(x, y).loss)
+def schedule(optimizer, workload):
+    return torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, 100_000) if workload.scheduled else None
 
 
-def hand_step(model, optimizer, compile_loss=False, compile_update=False, foreach=True, skip=False):
-    params = list(model.parameters())
-    compute_loss = torch.compile(loss_fn, dynamic=False) if compile_loss else loss_fn
+def read_a_gradient(params):
+    return params[-1].grad.abs().max().item()
 
-    def update():
-        norm = clip_grad_norm_(params, CLIP_NORM, foreach=foreach)
-        if not skip or norm.isfinite():
-            optimizer.step()
 
-    update = torch.compile(update, dynamic=False) if compile_update else update
+def with_stepfn(model, workload, **options):
+    options.update(loss_fn=workload.loss_fn, precision=workload.precision)
+    if workload.evaluates:
+        step = stepfn.make_eval_step(model, **options)
+    else:
+        optimizer, params = adamw(model), trainable(model)
+        step = stepfn.make_train_step(
+            model,
+            optimizer,
+            accumulate=workload.accumulate,
+            grad_rule=stepfn.sam(RHO) if workload.sam else None,
+            clip_norm=CLIP_NORM,
+            scheduler=schedule(optimizer, workload),
+            hooks=stepfn.Hooks(on_before_optimizer_step=lambda _: read_a_gradient(params)) if workload.hooked else (),
+            **options,
+        )
+    return lambda *batch: step(*batch).loss
 
-    def step(x, y):
-        loss = compute_loss(model, x, y)
-        loss.backward()
-        update()
-        optimizer.zero_grad()
+
+def loss_of(model, workload, compiled):
+    function = workload.loss_fn
+    if compiled:  # a copy, since Dynamo caches by code and each recipe pays for its own compile
+        function = types.FunctionType(function.__code__.replace(), function.__globals__)
+        function = torch.compile(function, dynamic=None if workload.varies else False)
+    loss = partial(function, model)
+    device = next(model.parameters()).device.type
+    return torch.autocast(device, torch.bfloat16)(loss) if workload.precision == "bf16" else loss
+
+
+def hand_step(model, workload, optimizer, compute_loss, update, backward=torch.Tensor.backward):
+    """The loop body that every peer shares. `update` clips and steps."""
+    if workload.evaluates:
+        model.eval()
+        return torch.inference_mode()(compute_loss)
+    params, scheduler, size = trainable(model), schedule(optimizer, workload), workload.accumulate
+    closing = itertools.cycle([False] * (size - 1) + [True])
+
+    def step(*batch):
+        closes = next(closing)
+        with contextlib.nullcontext() if closes or not hasattr(model, "no_sync") else model.no_sync():
+            loss = compute_loss(*batch)
+            backward(loss / size if size > 1 else loss)
+        if closes:
+            if workload.sam:
+                optimizer.first_step(zero_grad=True)
+                backward(compute_loss(*batch))
+            if workload.hooked:
+                read_a_gradient(params)
+            update()
+            optimizer.zero_grad()
+            if scheduler is not None:
+                scheduler.step()
         return loss
 
     return step
 
 
-def plain_loop(model, skip=False):
-    return looped(hand_step(model, adamw(model), foreach=None, skip=skip))
+def by_hand(model, workload, compile_loss=False, compile_update=False, skip=False, **options):
+    params = trainable(model)
+    if workload.sam:
+        optimizer = pytorch_optimizer.SAM(params, partial(torch.optim.AdamW, **options), rho=RHO, lr=LEARNING_RATE)
+    else:
+        optimizer = adamw(model, torch.tensor(LEARNING_RATE) if compile_update else LEARNING_RATE, **options)
+    foreach = True if options or compile_update else None
 
+    def update():
+        norm = clip_grad_norm_(params, CLIP_NORM, foreach=foreach)
+        if not skip or norm.isfinite():
+            optimizer.second_step() if workload.sam else optimizer.step()
 
-def fused_loop(model, compiled=False):
-    return looped(hand_step(model, adamw(model, fused=True), compile_loss=compiled))
-
-
-def compiled_optimizer(model):
-    optimizer = adamw(model, lr=torch.tensor(LEARNING_RATE))
-    return looped(hand_step(model, optimizer, compile_loss=True, compile_update=True))
+    update = torch.compile(update, dynamic=False) if compile_update else update
+    return hand_step(model, workload, optimizer, loss_of(model, workload, compile_loss), update)
 
 
 RECIPES = {
     "stepfn": with_stepfn,
     "stepfn, compile=False": partial(with_stepfn, compile=False),
-    "plain loop": plain_loop,
-    "plain loop, finite check": partial(plain_loop, skip=True),
-    "fused optimizer": fused_loop,
-    "torch.compile, fused optimizer": partial(fused_loop, compiled=True),
-    "torch.compile, compiled optimizer": compiled_optimizer,
+    "plain loop": by_hand,
+    "plain loop, finite check": partial(by_hand, skip=True),
+    "fused optimizer": partial(by_hand, fused=True),
+    "torch.compile, fused optimizer": partial(by_hand, compile_loss=True, fused=True),
+    "torch.compile, compiled optimizer": partial(by_hand, compile_loss=True, compile_update=True),
 }

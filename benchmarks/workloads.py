@@ -1,5 +1,6 @@
-"""The models and data. Every recipe trains them with AdamW and a clip norm of 1."""
+"""What is trained, and how. Every recipe uses AdamW and a clip norm of 1."""
 
+import random
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -7,70 +8,88 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-
-class Workload(NamedTuple):
-    model: Callable[[], nn.Module]
-    batch: Callable[[], tuple[Tensor, Tensor]]
+from . import models
 
 
-def loss_fn(model, x, y):
+def cross_entropy(model, x, y):
     return F.cross_entropy(model(x).flatten(0, -2), y.flatten())
 
 
-def mlp(inputs, hidden, classes):
-    return nn.Sequential(
-        nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU(), nn.Linear(hidden, classes)
-    )
+def ppo(model, states, actions, old_log_probs, advantages, returns):
+    policy = torch.distributions.Categorical(logits=model["actor"](states), validate_args=False)
+    ratio = (policy.log_prob(actions) - old_log_probs).exp()
+    gain = torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages).mean()
+    return 0.5 * F.mse_loss(model["critic"](states).squeeze(1), returns) - gain - 0.01 * policy.entropy().mean()
 
 
-class Block(nn.Module):
-    def __init__(self, width, heads):
-        super().__init__()
-        self.heads = heads
-        self.norm = nn.LayerNorm(width)
-        self.qkv = nn.Linear(width, 3 * width)
-        self.out = nn.Linear(width, width)
-        self.mlp = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
-        )
-
-    def forward(self, x):
-        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        x = x + self.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
-        return x + self.mlp(x)
+def hugging_face(model, tokens, mask, labels):
+    return model(input_ids=tokens, attention_mask=mask, labels=labels).loss
 
 
-class GPT(nn.Module):
-    def __init__(self, vocabulary, length, width, heads, layers):
-        super().__init__()
-        self.tokens = nn.Embedding(vocabulary, width)
-        self.positions = nn.Parameter(torch.randn(length, width) * 0.02)
-        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
-        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, vocabulary))
-
-    def forward(self, tokens):
-        return self.head(self.blocks(self.tokens(tokens) + self.positions[: tokens.shape[1]]))
+def causal(model, tokens):
+    return model(input_ids=tokens, labels=tokens).loss
 
 
-def cnn():
-    def stage(inputs, outputs, stride):
-        return nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()
-
-    stages = (*stage(3, 32, 1), *stage(32, 32, 2), *stage(32, 64, 1), *stage(64, 64, 2))
-    return nn.Sequential(*stages, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
+class Workload(NamedTuple):
+    model: Callable[[], nn.Module]
+    batch: Callable[[], tuple[Tensor, ...]]
+    loss_fn: Callable = cross_entropy
+    accumulate: int = 1
+    precision: str = "fp32"
+    scheduled: bool = False
+    hooked: bool = False  # a hook reads one gradient before each update
+    sam: bool = False
+    evaluates: bool = False
+    varies: bool = False  # the batches differ in length
+    tolerance: float = 1e-3  # wider with bf16, and with dropout, for which torch.compile draws other masks
 
 
 def labelled(*shape):
     return lambda: (torch.randn(shape), torch.randint(10, shape[:1]))
 
 
-def text(vocabulary, *shape):
-    return lambda: (torch.randint(vocabulary, shape), torch.randint(vocabulary, shape))
+def text(vocabulary, *shape, tensors=2):
+    return lambda: tuple(torch.randint(vocabulary, shape) for _ in range(tensors))
 
+
+def transitions(rows=64):
+    return (
+        torch.randn(rows, 8),
+        torch.randint(4, (rows,)),
+        -1 - torch.rand(rows),
+        torch.randn(rows),
+        torch.randn(rows) * 3,
+    )
+
+
+def padded_sentences(rows=16):
+    length = random.randrange(32, 65)
+    mask = torch.arange(length) < torch.randint(length // 2, length + 1, (rows, 1))
+    return torch.randint(8000, (rows, length)) * mask, mask.long(), torch.randint(2, (rows,))
+
+
+def clicks(rows=512):
+    return torch.randint(50_000, (rows, 8)), torch.randint(2, (rows,))
+
+
+SMALL_MLP = Workload(lambda: models.mlp(64, 64, 10), labelled(32, 64))
+LARGER_MLP = Workload(lambda: models.mlp(784, 512, 10), labelled(64, 784))
+SMALL_GPT = Workload(models.GPT, text(1000, 8, 64))
 
 WORKLOADS = {
-    "small-mlp": Workload(lambda: mlp(64, 64, 10), labelled(32, 64)),
-    "larger-mlp": Workload(lambda: mlp(784, 512, 10), labelled(64, 784)),
-    "small-gpt": Workload(lambda: GPT(1000, 64, width=128, heads=4, layers=4), text(1000, 8, 64)),
-    "small-cnn": Workload(cnn, labelled(32, 3, 32, 32)),
+    "policy": Workload(models.actor_critic, transitions, ppo, scheduled=True),
+    "small-mlp": SMALL_MLP,
+    "larger-mlp": LARGER_MLP,
+    "larger-mlp-sam": LARGER_MLP._replace(sam=True),
+    "residual-mlp": Workload(models.residual_mlp, labelled(256, 128), accumulate=4, scheduled=True),
+    "small-gpt": SMALL_GPT,
+    "small-gpt-eval": SMALL_GPT._replace(evaluates=True),
+    "bert": Workload(models.bert, padded_sentences, hugging_face, varies=True, tolerance=0.2),
+    "gpt2-bf16": Workload(models.gpt2, text(8000, 4, 128, tensors=1), causal, precision="bf16", tolerance=0.02),
+    "lora": Workload(models.lora, text(8000, 4, 64, tensors=1), causal, accumulate=2, tolerance=0.02),
+    "lstm": Workload(models.Recurrent, text(2000, 32, 32)),
+    "recommender": Workload(models.Recommender, clicks, hooked=True),
+    "small-cnn": Workload(models.cnn, labelled(32, 3, 32, 32)),
+    "resnet-18": Workload(models.resnet18, labelled(16, 3, 64, 64), tolerance=0.2),
 }
+BASIC = ("small-mlp", "larger-mlp", "small-gpt", "small-cnn")

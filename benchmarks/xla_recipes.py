@@ -6,17 +6,16 @@ import torch
 import torch_xla
 from torch.nn.utils import clip_grad_norm_
 
-from .recipes import CLIP_NORM, adamw, looped, with_stepfn
-from .workloads import loss_fn
+from .recipes import CLIP_NORM, adamw, with_stepfn
 
 
-def lazy_loop(model, compiled=None):
+def lazy_loop(model, workload, compiled=None):
     optimizer, params = adamw(model, capturable=compiled == "step"), list(model.parameters())
-    compute_loss = torch.compile(loss_fn, backend="openxla") if compiled == "loss" else loss_fn
+    compute_loss = torch.compile(workload.loss_fn, backend="openxla") if compiled == "loss" else workload.loss_fn
 
-    def update(x, y):
+    def update(*batch):
         optimizer.zero_grad()
-        loss = compute_loss(model, x, y)
+        loss = compute_loss(model, *batch)
         loss.backward()
         clip_grad_norm_(params, CLIP_NORM)
         optimizer.step()
@@ -24,18 +23,18 @@ def lazy_loop(model, compiled=None):
 
     update = torch.compile(update, backend="openxla") if compiled == "step" else update
 
-    def step(x, y):
-        loss = update(x, y)
+    def step(*batch):
+        loss = update(*batch)
         torch_xla.sync()
         return loss
 
-    return looped(step)
+    return step
 
 
 RECIPES = {
     "stepfn": with_stepfn,
     "stepfn, compile=False": partial(with_stepfn, compile=False),
+    "plain loop": lazy_loop,
     "torch.compile(loss, openxla)": partial(lazy_loop, compiled="loss"),
     "torch.compile(step, openxla)": partial(lazy_loop, compiled="step"),
-    "plain loop": lazy_loop,
 }
