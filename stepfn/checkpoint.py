@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import internals
+from .distributed import plain_names
 from .errors import StepError
 from .recipe import Recipe
 
@@ -44,7 +44,7 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
 
 def objects_state(recipe: Recipe) -> dict[str, Any]:
     """The model, the optimizers and the schedulers. Like their own state dicts, it shares their tensors."""
-    model = recipe.forward.model
+    model, plain_name = recipe.forward.model, plain_names(recipe.forward.model)
     names = {id(param): plain_name(name) for name, param in model.named_parameters()}
     state = model.state_dict()
     return {
@@ -58,11 +58,17 @@ def objects_state(recipe: Recipe) -> dict[str, Any]:
     }
 
 
-def check_objects(recipe: Recipe, state: Any) -> None:
-    """Raise unless `load_objects` will take `state` whole."""
+def check_format(state: Any) -> None:
     require_keys(state, ("format",), "The state")
     if state["format"] != FORMAT:
         raise StepError(f"The state has format {state['format']!r}, and this stepfn reads {FORMAT}. Upgrade stepfn.")
+
+
+def check_objects(recipe: Recipe, state: Any) -> None:
+    """Raise unless `load_objects` will take `state` whole."""
+    check_format(state)
+    if "shards_of" in state:
+        raise misfit('it is sharded. To take only the weights, load its "model" with torch.distributed.checkpoint')
     require_keys(state, ("model", "optimizers", "schedulers"), "The state")
     ours = objects_state(recipe)
     _check_model(ours["model"], state["model"])
@@ -74,6 +80,11 @@ def check_objects(recipe: Recipe, state: Any) -> None:
             raise misfit(f"its {part} are {found}, and this step's are {expected}")
     for item, own in zip(state["optimizers"], ours["optimizers"]):
         require_keys(item["state"], list(own["state"]), "An optimizer's state")
+        if item.get("entries", _entries(item["state"])) != _entries(item["state"]):
+            raise misfit(
+                "an optimizer's moments are missing, as they are when torch.distributed.checkpoint fills in the "
+                "state of a fresh step that is not sharded. Use stepfn.save and torch.load for such a step"
+            )
 
 
 def load_objects(recipe: Recipe, state: Mapping[str, Any]) -> None:
@@ -85,7 +96,7 @@ def load_objects(recipe: Recipe, state: Mapping[str, Any]) -> None:
         with contextlib.suppress(ValueError):  # a wrapper may refuse its own state from before its first step
             _load_optimizers(recipe, before)
         raise misfit(f"an optimizer or a scheduler refused it ({error!r})") from error
-    model = recipe.forward.model
+    model, plain_name = recipe.forward.model, plain_names(recipe.forward.model)
     weights = model.state_dict()  # for its keys and its version marks
     for key in weights:
         weights[key] = state["model"][plain_name(key)]
@@ -104,11 +115,6 @@ def _load_optimizers(recipe: Recipe, state: Mapping[str, Any]) -> None:
         scheduler.load_state_dict(saved["state"])
 
 
-def plain_name(key: str) -> str:
-    """A state dict's key without what `torch.compile` adds to it."""
-    return ".".join(part for part in key.split(".") if part != internals.COMPILED_CHILD)
-
-
 def require_keys(state: Any, keys: Sequence[str], what: str) -> None:
     missing = [key for key in keys if not isinstance(state, Mapping) or key not in state]
     if missing:
@@ -120,12 +126,18 @@ def misfit(reason: str) -> StepError:
 
 
 def _optimizer_state(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, Any]:
+    state = optimizer.state_dict()
     return {
         "class": " around ".join(type(item).__name__ for item in (optimizer, *_inside(optimizer).values())),
         "parameters": [[names[id(param)] for param in group["params"]] for group in optimizer.param_groups],
-        "state": optimizer.state_dict(),
+        "state": state,
+        "entries": _entries(state),
         "wrapped": {name: inner.state_dict() for name, inner in _wrapped(optimizer).items()},
     }
+
+
+def _entries(optimizer_state: Mapping[str, Any]) -> int:
+    return len(optimizer_state.get("state", ()))
 
 
 def _wrapped(optimizer: Optimizer) -> dict[str, Optimizer]:

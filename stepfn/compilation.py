@@ -9,6 +9,7 @@ import torch
 from .backends import Backend
 from .errors import StepError, check_choice
 from .losses import Forward
+from .replicas import Replicas
 from .report import Report, first_line
 
 if TYPE_CHECKING:
@@ -25,7 +26,9 @@ def check_compile(compile: object) -> None:
 
 
 class Compilation:
-    def __init__(self, mode: CompileMode, forward: Forward, backend: Backend) -> None:
+    def __init__(self, mode: CompileMode, forward: Forward, backend: Backend, replicas: Replicas | None) -> None:
+        if mode is True and replicas is not None and replicas.loss_obstacle is not None:
+            raise cannot_compile(replicas.loss_obstacle)
         self.report = Report()
         self.captured: Captured | None = None
         self._eager_update: Captured | None = None
@@ -34,6 +37,7 @@ class Compilation:
         self._wanted = mode is not False
         self._forward = forward
         self._backend = backend
+        self._replicas = replicas
 
     def next_call(self) -> Captured | None:
         """Count a call, and return the compiler if that call may use it."""
@@ -73,8 +77,9 @@ class Compilation:
                 raise RuntimeError(f"compiling needs torch 2.9 or later, and this is {torch.__version__}")
             from .capture.captured import Captured
 
+            compiler = self._backend.graph_compiler()
             self.captured = Captured(
-                self._forward, self._backend, self._backend.graph_compiler(), self.report, self._required
+                self._forward, self._backend, compiler, self.report, self._required, self._replicas
             )
         except Exception as error:  # a missing compiler, or a torch whose private names have moved
             if self._required:

@@ -12,17 +12,20 @@ import optree
 import torch
 from torch import Tensor
 
+from .distributed.collectives import mean_over_ranks
 from .errors import StepError, bad_argument, check_choice, check_number, check_positive_int
 from .trees import leaves_of, map_leaves
 from .window import at_least_float32
 
-SETTINGS = ("patience", "mode", "min_delta")
+SETTINGS = ("patience", "mode", "min_delta", "across_ranks")
 STATE = ("best", "bad_checks", "improved", "should_stop", "kept")
 
 
 @dataclasses.dataclass(frozen=True, init=False, eq=False)
 class EarlyStopping:
     """Stops on the `patience`-th check in a row that fails to beat `best` by more than `min_delta`.
+
+    With `across_ranks`, each check is of the metric's mean over all processes, so that they stop together.
 
     Attributes:
         best: The best metric so far; infinite until a finite one is seen.
@@ -35,18 +38,21 @@ class EarlyStopping:
     patience: int
     mode: str
     min_delta: float
+    across_ranks: bool
     best: Tensor
     bad_checks: Tensor
     improved: Tensor
     should_stop: Tensor
     kept: Any = dataclasses.field(repr=False)
 
-    def __init__(self, patience: int, mode: str = "min", min_delta: float = 0.0) -> None:
+    def __init__(self, patience: int, mode: str = "min", min_delta: float = 0.0, across_ranks: bool = False) -> None:
+        check_choice("across_ranks", across_ranks, (False, True))
         check_choice("mode", mode, ("min", "max"))
         vars(self).update(
             patience=check_positive_int("patience", patience),
             mode=mode,
             min_delta=check_number("min_delta", min_delta, zero_allowed=True),
+            across_ranks=across_ranks,
             best=torch.tensor(math.inf if mode == "min" else -math.inf, dtype=torch.float32, device="cpu"),
             bad_checks=torch.tensor(0, device="cpu"),
             improved=torch.tensor(False, device="cpu"),
@@ -62,6 +68,7 @@ class EarlyStopping:
             keep: A tree to copy into `kept` if this check is the best, such as `model.state_dict()`.
         """
         value = self._as_tensor(metric)
+        value = mean_over_ranks(value) if self.across_ranks else value
         if value.device == self.best.device:  # rounding `best` could turn a later tie into a gain
             value = value.to(torch.promote_types(value.dtype, self.best.dtype))
         best = self.best.to(value.device, value.dtype)
@@ -83,6 +90,7 @@ class EarlyStopping:
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any], device: str | torch.device | None = None) -> EarlyStopping:
         """The inverse of `state_dict`. Without a `device`, the state moves with the next metric."""
+        state = {"across_ranks": False, **state}
         missing = [key for key in SETTINGS + STATE if key not in state]
         if missing:
             raise StepError(f"The state lacks {missing}. Pass what `EarlyStopping.state_dict()` returned.")

@@ -15,7 +15,7 @@ from .lifecycle import Step, eval_mode
 from .losses import Forward, LossFn, check_model_and_loss, make_forward
 from .outputs import detached, detached_tensor
 from .precision import Precision
-from .replicas import Replicas
+from .replicas import Replicas, running
 from .window import Mean, at_least_float32, widest_float, zeroed_if_empty
 
 
@@ -41,14 +41,13 @@ class EvalStep(Step):
         super().__init__(forward, backend, compile)
         self._forward = forward
         self._count_fn = count_fn
-        self._replicas = backend.replicas()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> EvalOutput:
         self._check_usable()
         batch = self._place(args, kwargs)
         count = count_items(self._count_fn, batch)
         captured = self._compilation.next_call()
-        with eval_mode(self._forward.model), torch.no_grad():
+        with eval_mode(self._forward.model), torch.no_grad(), running(self._ranks):
             result = None if captured is None else captured.evaluate(batch)
             if result is None:
                 with self._backend.eager_context():
@@ -57,10 +56,10 @@ class EvalStep(Step):
                 if captured is not None:
                     captured.ran_eagerly()
         self._backend.barrier()
-        if self._replicas is None:
+        if self._ranks is None:
             return EvalOutput(*result, count)
         output = _OfOneReplica(*result, count)
-        output.replicas = self._replicas
+        output.replicas = self._ranks
         return output
 
 

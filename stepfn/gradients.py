@@ -27,8 +27,11 @@ def gradients_of(loss: Tensor, params: list[Tensor], scale: Tensor | None) -> Gr
     return grads
 
 
-def backward_into(loss: Tensor, params: list[Tensor], **keywords: Any) -> None:
-    """Backpropagate into the `.grad` of `params`, or of torch's keyword `inputs`, and of nothing else."""
+def backward_into(loss: Tensor, params: list[Tensor], whole_graph: bool = False, **keywords: Any) -> None:
+    """Backpropagate into the `.grad` of `params`, or of torch's keyword `inputs`, and of nothing else.
+
+    `whole_graph` also runs the nodes that lead to none of `params`, for the sake of their hooks.
+    """
     if keywords.get("inputs") is not None:
         loss.backward(**keywords)
         return
@@ -38,7 +41,7 @@ def backward_into(loss: Tensor, params: list[Tensor], **keywords: Any) -> None:
     ours = [leaf for leaf in leaves if id(leaf) in owned]
     if not ours and not checkpoints:
         raise no_gradient(loss)
-    if not checkpoints:
+    if not (checkpoints or whole_graph):
         loss.backward(inputs=None if len(ours) == len(leaves) else ours, **keywords)
         return
     # A reentrant checkpoint forbids `inputs=`, and shows its leaves only when it is recomputed.
@@ -88,6 +91,21 @@ def lent(grads: Gradients, params: list[Tensor]) -> Iterator[None]:
     finally:
         grads.clear()
         grads.update(take_gradients(params))
+
+
+@contextlib.contextmanager
+def shielded(params: list[Tensor]) -> Iterator[None]:
+    """Whatever is added to these parameters' `.grad` meanwhile is dropped."""
+    before = take_gradients(params)
+    try:
+        yield
+    finally:
+        for param in params:
+            param.grad = before.get(param)
+
+
+def leaves_behind(loss: Tensor) -> list[Tensor]:
+    return _walk([loss])[0]
 
 
 def _walk(roots: list[Tensor]) -> tuple[list[Tensor], list[Any]]:

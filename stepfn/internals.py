@@ -98,6 +98,12 @@ def mark_as_stepped(optimizer: Optimizer) -> None:
         state["_step_count"] = 1
 
 
+def local_shard(tensor: Any) -> Tensor:
+    """This rank's part of a `DTensor`: the same object each time, where `to_local` would make a view."""
+    shard: Tensor = tensor._local_tensor
+    return shard
+
+
 def sparse_values(tensor: Tensor) -> Tensor:
     """The values as they are stored, duplicates and all, to be edited in place."""
     return tensor._values()

@@ -11,6 +11,7 @@ from torch import nn
 from . import internals
 from .backends import Backend
 from .compilation import Compilation, CompileMode
+from .distributed import replicas_of
 from .errors import StepError
 from .losses import Forward
 from .precision import refuse_outer_autocast
@@ -22,7 +23,9 @@ class Step:
     def __init__(self, forward: Forward, backend: Backend, compile: CompileMode, details: str = "") -> None:
         self._backend = backend
         self._place = backend.batch_placer()
-        self._compilation = Compilation(compile, forward, backend)
+        self._ranks = replicas_of(forward.model) or backend.replicas()
+        self._compilation = Compilation(compile, forward, backend, self._ranks)
+        details += "" if self._ranks is None else f", ranks={self._ranks.size}"
         self._settings = (
             f"backend={backend.name}, device={backend.device}, precision={forward.precision}{details}, "
             f"compile={compile}"
@@ -52,6 +55,8 @@ class Step:
         if self._closed:
             raise StepError("This step is closed. Build a new one, or call `close()` only after the last call.")
         refuse_outer_autocast()
+        if self._ranks is not None:
+            self._ranks.rest()
         if self._first_parameter is not None and self._first_parameter.device != self._backend.device:
             raise StepError(
                 f"The model is now on {self._first_parameter.device}, but this step was built for "

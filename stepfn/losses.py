@@ -13,7 +13,6 @@ from .precision import autocast_dtype
 
 LossFn = Callable[..., Any]
 
-DISTRIBUTED_WRAPPERS = {"DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule", "ReplicateModule"}
 CRITERION_MODULES = {"torch.nn.modules.loss", "torch.nn.functional"}
 
 
@@ -46,12 +45,6 @@ def make_forward(model: nn.Module, loss_fn: LossFn | None, precision: str, devic
 def check_model_and_loss(model: object, loss_fn: object) -> None:
     if not isinstance(model, nn.Module):
         raise bad_argument("model", model, "pass an nn.Module; several go into one nn.ModuleDict")
-    wrappers = {kind.__name__ for module in model.modules() for kind in type(module).__mro__} & DISTRIBUTED_WRAPPERS
-    if wrappers:
-        raise StepError(
-            f"model= is wrapped in {min(wrappers)}, whose ranks stepfn cannot keep in step. Pass the bare module to "
-            'train in one process; backend="xla" and backend="ipu" can use several devices.'
-        )
     check_callable("loss_fn", loss_fn)
     lineage = loss_fn.__mro__ if isinstance(loss_fn, type) else (loss_fn, *type(loss_fn).__mro__)
     if any(getattr(item, "__module__", None) in CRITERION_MODULES for item in lineage):

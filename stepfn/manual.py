@@ -19,7 +19,7 @@ from .losses import Forward, check_model_and_loss, make_forward
 from .optimizers import Owned, check_optimizers, owned_parameters
 from .outputs import detached, detached_tensor
 from .precision import Precision
-from .replicas import Replicas
+from .replicas import Replicas, running
 from .update import clip_, global_norm
 
 
@@ -34,7 +34,11 @@ class Ops:
         hooks: HookLists,
         replicas: Replicas | None,
         call: int,
+        has_backpropagated: bool,
     ) -> None:
+        self.has_backpropagated = has_backpropagated
+        self.has_averaged = False
+        self._averages = True
         self._forward = forward
         self._optimizers = optimizers
         self._owned = owned
@@ -48,9 +52,11 @@ class Ops:
         """`loss.backward(**keywords)`, adding only to the `.grad` of the optimizers' parameters, or of `inputs`."""
         if not isinstance(loss, Tensor) or (loss.numel() != 1 and keywords.get("gradient") is None):
             raise bad_argument("loss", loss, "pass a scalar tensor, or `gradient=` with a larger one")
-        backward_into(loss, self._owned.params, **keywords)
-        if self._replicas is not None:
-            self._replicas.average_([param.grad for param in self._owned.params if param.grad is not None])
+        (backward_into if self._replicas is None else self._replicas.backward)(loss, self._owned.params, **keywords)
+        self.has_backpropagated = True
+        if self._replicas is not None and self._averages:
+            self._replicas.average_(self._owned.params)
+            self.has_averaged = True
         self._loss = detached_tensor(loss)
         self._backwards += 1
         optimizers = self._optimizers
@@ -63,6 +69,10 @@ class Ops:
             raise StepError(
                 f"ops.step has no closure to give {type(optimizer).__name__}. Call its own methods in `fn`, with "
                 "ops.backward for each pass, or use make_train_step."
+            )
+        if self._replicas is not None and not self.has_backpropagated:
+            raise StepError(
+                "ops.step came before any ops.backward, which averages across ranks. Replace `.backward()`."
             )
         if clip_norm is not None:
             clip_norm = check_number("clip_norm", clip_norm, zero_allowed=False)
@@ -90,11 +100,11 @@ class Ops:
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Around a forward and a backward pass whose gradients need not be averaged across replicas yet."""
-        replicas, self._replicas = self._replicas, None
+        before, self._averages = self._averages, False
         try:
             yield
         finally:
-            self._replicas = replicas
+            self._averages = before
 
     def _check_known(self, optimizer: Optimizer) -> None:
         if not any(optimizer is known for known in self._optimizers):
@@ -122,17 +132,29 @@ class ManualStep(Step):
         self._forward = forward
         self._optimizers = optimizers
         self._hooks = hooks
-        self._owned = Owned(optimizers, forward.model)
+        self._owned = Owned(optimizers, forward.model, self._ranks)
         self._calls = 0
+        self._has_backpropagated = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         self._check_usable()
         self._owned = self._owned.refreshed(self._optimizers, self._forward.model)
         batch = self._place(args, kwargs)
-        ops = Ops(self._forward, self._optimizers, self._owned, self._hooks, self._backend.replicas(), self._calls)
+        ops = Ops(
+            self._forward,
+            self._optimizers,
+            self._owned,
+            self._hooks,
+            self._ranks,
+            self._calls,
+            self._has_backpropagated,
+        )
         self._calls += 1
-        with self._backend.eager_context():
+        with self._backend.eager_context(), running(self._ranks):
             result = detached(self._fn(ops, *batch.args, **batch.kwargs))
+        self._has_backpropagated = ops.has_backpropagated
+        if self._ranks is not None and ops.has_averaged:
+            self._ranks.share_buffers()
         self._backend.barrier()
         return result
 
@@ -159,8 +181,8 @@ def make_manual_step(
             'precision="fp16" needs a loss scale, which a manual step does not keep. Use precision="bf16", '
             "or make_train_step with a grad_rule."
         )
-    checked, hook_lists = check_optimizers(optimizers, model), gather_hooks(hooks)
     target = resolve(backend, model)
+    checked, hook_lists = check_optimizers(optimizers, model), gather_hooks(hooks)
     if isinstance(target, Ipu):
         raise StepError(
             'make_manual_step cannot go with backend="ipu", whose device program owns backward and the update. '

@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from . import internals
 from .errors import StepError, bad_argument, one_or_many
 from .gradients import Gradients
+from .replicas import Replicas
 
 
 def check_optimizers(optimizer: Any, model: nn.Module) -> tuple[Optimizer, ...]:
@@ -30,15 +31,18 @@ def owned_parameters(optimizers: Sequence[Optimizer]) -> list[Tensor]:
 class Owned:
     """The optimizers' parameters, checked against the model again whenever they change."""
 
-    def __init__(self, optimizers: Sequence[Optimizer], model: nn.Module) -> None:
+    def __init__(self, optimizers: Sequence[Optimizer], model: nn.Module, replicas: Replicas | None = None) -> None:
+        self._replicas = replicas
         self.params = owned_parameters(optimizers)
         self.names = check_ownership(self.params, model)
         self.position = {id(param): index for index, param in enumerate(self.params)}
+        if replicas is not None:
+            replicas.check_owned(self.names)
 
     def refreshed(self, optimizers: Sequence[Optimizer], model: nn.Module) -> Owned:
         params = owned_parameters(optimizers)
         unchanged = len(params) == len(self.params) and all(map(operator.is_, params, self.params))
-        return self if unchanged else Owned(optimizers, model)
+        return self if unchanged else Owned(optimizers, model, self._replicas)
 
 
 def check_ownership(params: list[Tensor], model: nn.Module) -> dict[Tensor, str]:

@@ -18,6 +18,8 @@ from .hooks import Hook, HookEvent, emit
 from .optimizers import Owned
 from .outputs import detached, detached_tensor
 from .recipe import Recipe
+from .replicas import Replicas
+from .shards import is_sharded
 from .skips import Health
 from .streams import Streams, get_streams, set_streams
 from .update import Closing, Pass, grad_scale, unscale_
@@ -45,9 +47,9 @@ class Window(NamedTuple):
 
 
 class Passes:
-    def __init__(self, recipe: Recipe, backend: Backend, compilation: Compilation) -> None:
-        self.owned = Owned(recipe.optimizers, recipe.forward.model)
-        self.replicas = backend.replicas()
+    def __init__(self, recipe: Recipe, backend: Backend, compilation: Compilation, replicas: Replicas | None) -> None:
+        self.owned = Owned(recipe.optimizers, recipe.forward.model, replicas)
+        self._replicas = replicas
         self.in_user_code = False
         self._recipe = recipe
         self._backend = backend
@@ -58,6 +60,12 @@ class Passes:
 
     def run(self, batch: Batch, items: Count, health: Health, closing: Closing | None = None) -> Pass:
         """Run one micro-batch. Given `closing`, a compiled graph may go on to make the update."""
+        if self._replicas is None:
+            return self._run(batch, items, health, closing)
+        with self._replicas.running():
+            return self._run(batch, items, health, closing)
+
+    def _run(self, batch: Batch, items: Count, health: Health, closing: Closing | None) -> Pass:
         recipe, empty = self._recipe, is_zero_on_host(items)
         captured = None if empty else self._compilation.captured
         result = None if captured is None else captured.train(batch, recipe, self.owned, health, closing)
@@ -69,9 +77,15 @@ class Passes:
             return result
         else:
             loss, aux = result.loss, result.aux
-        grads = {} if empty else gradients_of(loss, self.owned.params, grad_scale(health, recipe.policy))
+        params, scale, shared = self.owned.params, grad_scale(health, recipe.policy), None
+        if self._replicas is None:
+            grads = {} if empty else gradients_of(loss, params, scale)
+        else:
+            shared = self._replicas.differentiate(loss, items, params, scale)
+            grads = shared.grads
         routine = result is not None or (captured is not None and captured.ran_eagerly())
-        return Pass(detached_tensor(loss), aux, grads, routine=routine)
+        # Ranks must update with the same code, or rounding would drive their weights apart.
+        return Pass(detached_tensor(loss), aux, grads, None, routine or shared is not None, shared)
 
     def replay(self, window: Window, health: Health, pass_index: int, weights: Gradients) -> Mean:
         """The window's loss and unscaled gradient with `weights` in place, leaving no trace."""
@@ -82,16 +96,16 @@ class Passes:
                 set_streams(self._backend, streams)
                 self._set_modes(modes)
                 result = self.run(copy_batch(batch), items, health)
-                mean = merge(mean, Mean(result.loss, result.grads, items))
+                mean = merge(mean, result.mean(items))
                 so_far = window._replace(mean=mean, micro_batches=index, last_loss=result.loss)
                 self.after_backward(so_far, health, pass_index)
         assert mean is not None
-        return self.settle(mean, health)
+        return self.settle(mean, window.micro_batches, health)
 
-    def settle(self, mean: Mean, health: Health) -> Mean:
+    def settle(self, mean: Mean, micro_batches: int, health: Health) -> Mean:
         """A whole window's mean, reduced across replicas and unscaled."""
-        if self.replicas is not None:
-            mean = self.replicas.average(mean, self.owned.params)
+        if self._replicas is not None:
+            mean = self._replicas.average(mean, self.owned.params, micro_batches)
         unscale_(mean.grads, grad_scale(health, self._recipe.policy))
         return mean
 
@@ -121,15 +135,12 @@ class Passes:
     def _undone(self, weights: Gradients) -> Iterator[None]:
         saved, streams = buffers.snapshot(self._recipe.forward.model), get_streams(self._backend)
         modes = self._modes()
-        # Swapping the memory, where adding and subtracting would round and copying would need a third set.
-        originals = {param: param.data for param in weights}
+        originals = {param: param.detach().clone() if is_sharded(param) else param.data for param in weights}
         try:
-            for param, values in weights.items():
-                param.data = values
+            _put_in_place(weights)
             yield
         finally:
-            for param, values in originals.items():
-                param.data = values
+            _put_in_place(originals)
             buffers.restore(saved)
             set_streams(self._backend, streams)
             self._set_modes(modes)
@@ -141,3 +152,12 @@ class Passes:
         for module, training in zip(internals.submodules(self._recipe.forward.model), modes):
             if module.training != training:
                 module.training = training
+
+
+def _put_in_place(weights: Gradients) -> None:
+    # Swapping the memory, where adding and subtracting would round and copying would need a third set.
+    for param, values in weights.items():
+        if is_sharded(param):  # FSDP gathers from the memory that it has always had
+            param.detach().copy_(values)
+        else:
+            param.data = values

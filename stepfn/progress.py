@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from . import buffers
 from .backends import Backend
 from .batches import Batch
-from .checkpoint import misfit, plain_name, require_keys
+from .checkpoint import misfit, require_keys
+from .distributed import plain_names
 from .errors import StepError
 from .passes import Recorded, Window
 from .precision import LossScale
 from .recipe import Recipe
+from .replicas import Replicas
 from .skips import Health
 from .streams import Streams, decode_streams, encode_streams
 from .trees import is_plain, map_leaves
@@ -33,7 +35,7 @@ class Progress(NamedTuple):
     window: Window | None
 
 
-def encode(progress: Progress, recipe: Recipe, backend: Backend) -> dict[str, Any]:
+def encode(progress: Progress, recipe: Recipe, backend: Backend, replicas: Replicas | None) -> dict[str, Any]:
     health, window = progress.health, progress.window
     return {
         "calls": progress.calls,
@@ -41,12 +43,15 @@ def encode(progress: Progress, recipe: Recipe, backend: Backend) -> dict[str, An
         "health": {"streak": health.streak, "alarm": health.alarm, "scale": health.scale and list(health.scale)},
         "random": progress.streams and encode_streams(progress.streams),
         "backend": backend.name,
-        "rank": _rank(backend),
+        "rank": replicas and replicas.rank,
+        "world_size": replicas and replicas.size,
         "window": window and _encode_window(window, recipe),
     }
 
 
-def decode(state: Mapping[str, Any], recipe: Recipe, backend: Backend, health: Health) -> Progress:
+def decode(
+    state: Mapping[str, Any], recipe: Recipe, backend: Backend, replicas: Replicas | None, health: Health
+) -> Progress:
     """Raises unless the state fits. `health` supplies a loss scale if the state has none."""
     if "ipu" in state:
         raise misfit(
@@ -57,11 +62,14 @@ def decode(state: Mapping[str, Any], recipe: Recipe, backend: Backend, health: H
     require_keys(state["health"], Health._fields, "The state's health")
     saved = copied_to(backend.device, state["health"])
     scale = LossScale(*saved["scale"]) if health.scale and saved["scale"] else health.scale
-    same_rank, same_device = state["rank"] == _rank(backend), state["backend"] == backend.name
+    rank, size = (None, None) if replicas is None else (replicas.rank, replicas.size)
+    same_rank, same_device = state["rank"] == rank, state["backend"] == backend.name
     window = None
     if state["window"] is not None:
         if not same_rank:
             raise misfit(f"its open window belongs to rank {state['rank']}")
+        if state.get("world_size", size) != size:
+            raise misfit(f"its open window is one of {state['world_size']} ranks' parts; save after a `flush()`")
         window = _decode_window(state["window"], state["windows"], recipe, backend.device, same_device)
     streams = decode_streams(state["random"], same_device) if same_rank else None
     return Progress(state["calls"], state["windows"], Health(saved["streak"], saved["alarm"], scale), streams, window)
@@ -78,7 +86,7 @@ def copied_to(device: torch.device | str, tree: Any) -> Any:
 
 
 def _encode_window(window: Window, recipe: Recipe) -> dict[str, Any]:
-    model = recipe.forward.model
+    model, plain_name = recipe.forward.model, plain_names(recipe.forward.model)
     names = {param: name for name, param in _parameters(model).items()}
     places = {(id(slots), key): name for name, (slots, key) in buffers.places(model).items()}
     recorded = [[*batch, items, encode_streams(streams), modes] for batch, items, streams, modes in window.recorded]
@@ -105,7 +113,7 @@ def _decode_window(saved: Any, number: int, recipe: Recipe, device: torch.device
         raise misfit(f"its open window was built with {saved['settings']}, and this step has {_settings(recipe)}")
     if saved["recorded"] and not same_device:
         raise misfit("its open window must be replayed with the random numbers of another kind of device")
-    model = recipe.forward.model
+    model, plain_name = recipe.forward.model, plain_names(recipe.forward.model)
     params = _parameters(model)
     places = {plain_name(name): place for name, place in buffers.places(model).items()}
     require_keys({**params, **places}, [*saved["grads"], *saved["buffers"]], "This step's model")
@@ -117,12 +125,17 @@ def _decode_window(saved: Any, number: int, recipe: Recipe, device: torch.device
         saved["micro_batches"],
         values["last_loss"],
         [buffers.SavedBuffer(slots, key, None if old is None else slots[key], old) for slots, key, old in before],
-        tuple(_decode_recorded(item, device) for item in saved["recorded"]),
+        tuple(_decode_recorded(item, model, device) for item in saved["recorded"]),
     )
 
 
-def _decode_recorded(saved: list[Any], device: torch.device) -> Recorded:
+def _decode_recorded(saved: list[Any], model: nn.Module, device: torch.device) -> Recorded:
     args, kwargs, items, streams, modes = saved
+    modules = len(list(model.modules()))
+    if len(modes) != modules:  # a wrapper such as torch.compile's has come or gone
+        if len(set(modes)) > 1:
+            raise misfit("its open window has modules in both train and eval mode, and this model is wrapped otherwise")
+        modes = modes[:1] * modules
     args, kwargs, items = copied_to(device, [args, kwargs, items])
     return Recorded(Batch(args, kwargs), items, decode_streams(streams, same_device=True), modes)
 
@@ -138,9 +151,5 @@ def _settings(recipe: Recipe) -> dict[str, Any]:
 
 
 def _parameters(model: nn.Module) -> dict[str, Tensor]:
+    plain_name = plain_names(model)
     return {plain_name(name): param for name, param in model.named_parameters()}
-
-
-def _rank(backend: Backend) -> int | None:
-    replicas = backend.replicas()
-    return None if replicas is None else replicas.rank

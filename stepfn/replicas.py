@@ -1,42 +1,59 @@
-"""Data parallelism: making every replica's window the mean over all of them."""
+"""Data parallelism: what a step asks of the ranks that train one model together."""
 
 from __future__ import annotations
 
 import abc
+import contextlib
+from typing import Any, ContextManager, Mapping
 
-import torch
 from torch import Tensor
 
-from .window import Mean, at_least_float32
+from .counts import Count, is_zero_on_host
+from .gradients import backward_into, gradients_of
+from .window import Mean
 
 
 class Replicas(abc.ABC):
-    @property
-    @abc.abstractmethod
-    def size(self) -> int: ...
-
-    @property
-    @abc.abstractmethod
-    def rank(self) -> int: ...
+    size: int
+    rank: int
+    why_split: str  # why backward and the update are not one graph
+    loss_obstacle: str | None = None  # why the loss cannot be captured
+    sharded = False
 
     @abc.abstractmethod
     def sum_(self, tensors: list[Tensor]) -> None:
-        """Replace each tensor by its sum over the replicas, in one collective."""
+        """Replace each scalar by its sum over the replicas, in one collective."""
 
-    @torch.no_grad()
-    def average_(self, tensors: list[Tensor]) -> None:
-        self.sum_(tensors)
-        for tensor in tensors:
-            tensor.div_(self.size)
+    @abc.abstractmethod
+    def average_(self, params: list[Tensor]) -> None:
+        """Replace each `.grad` by its mean over the replicas."""
 
-    def average(self, mean: Mean, params: list[Tensor]) -> Mean:
+    @abc.abstractmethod
+    def average(self, mean: Mean, params: list[Tensor], micro_batches: int) -> Mean:
         """The count-weighted mean of all replicas' windows."""
-        loss = at_least_float32(mean.loss)
-        items = mean.items if isinstance(mean.items, Tensor) else loss.new_zeros(()) + mean.items
-        trained = [param for param in params if param.requires_grad]
-        # Every replica must send the same tensors, whichever gradients it has.
-        grads = [mean.grads[param] if param in mean.grads else torch.zeros_like(param) for param in trained]
-        total, loss, *grads = sums = [items.clone(), loss * items, *(at_least_float32(grad) * items for grad in grads)]
-        self.sum_(sums)
-        share = torch.where(total > 0, total, 1.0).reciprocal()
-        return Mean(loss * share, {param: (grad * share).to(param.dtype) for param, grad in zip(trained, grads)}, total)
+
+    def running(self) -> ContextManager[None]:
+        """Around forward and backward passes."""
+        return contextlib.nullcontext()
+
+    def differentiate(self, loss: Tensor, items: Count, params: list[Tensor], scale: Tensor | None) -> Mean:
+        """What one micro-batch adds to the window."""
+        # Even with nothing to add, since backward may hold collectives, as SyncBatchNorm's does.
+        constant = is_zero_on_host(items) and not loss.requires_grad
+        return Mean(loss.detach(), {} if constant else gradients_of(loss, params, scale), items)
+
+    def backward(self, loss: Tensor, params: list[Tensor], **keywords: Any) -> None:
+        backward_into(loss, params, **keywords)
+
+    def check_owned(self, names: Mapping[Tensor, str]) -> None:  # noqa: B027
+        """Raise if the replicas could not keep one of these parameters equal."""
+
+    def share_buffers(self) -> None:  # noqa: B027
+        """Make the model's buffers agree, after a window."""
+
+    def rest(self) -> None:  # noqa: B027
+        """Put the model in the form in which the optimizer knows it."""
+
+
+def running(replicas: Replicas | None) -> ContextManager[None]:
+    return contextlib.nullcontext() if replicas is None else replicas.running()

@@ -60,7 +60,7 @@ class TrainStep(Step):
     def __init__(self, recipe: Recipe, backend: Backend, compile: CompileMode) -> None:
         super().__init__(recipe.forward, backend, compile, f", accumulate={recipe.policy.accumulate}")
         self._recipe = recipe
-        self._passes = Passes(recipe, backend, self._compilation)
+        self._passes = Passes(recipe, backend, self._compilation, self._ranks)
         self._health = initial_health(backend.device, scaled=recipe.forward.precision == "fp16")
         self._alarm = Alarm(backend.device)
         self._window: Window | None = None
@@ -68,9 +68,9 @@ class TrainStep(Step):
         self._closures = None
         if recipe.passes_closure:
             self._closures = ClosureDriver(recipe.optimizers[0], recipe.forward.model, recipe.policy)
-        self._counts_matter = recipe.policy.accumulate > 1 or self._passes.replicas is not None
+        self._counts_matter = recipe.policy.accumulate > 1 or self._ranks is not None
         self._replays = recipe.replays
-        self._split = "replicas average their gradients" if self._passes.replicas else _why_split(recipe)
+        self._split = self._ranks.why_split if self._ranks else _why_split(recipe)
         if self._split is not None and compile is not False:
             self._compilation.report.remark(f"The update is apart from backward, since {self._split}.")
 
@@ -112,7 +112,12 @@ class TrainStep(Step):
         self._prepare()
         recipe, backend = self._recipe, self._backend
         now = Progress(self._compilation.calls, self._windows_closed, self._health, get_streams(backend), self._window)
-        state: dict[str, Any] = copied_to("cpu", {**objects_state(recipe), **encode(now, recipe, backend)})
+        own = encode(now, recipe, backend, self._ranks)
+        state: dict[str, Any] = copied_to("cpu", {**objects_state(recipe), **own})
+        if self._ranks is not None and self._ranks.sharded:
+            from .distributed.sharded_state import pack
+
+            return pack(state, recipe.optimizers)
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -122,8 +127,12 @@ class TrainStep(Step):
             StepError: The state does not fit. Nothing has been changed.
         """
         self._prepare()
+        if self._ranks is not None and self._ranks.sharded:
+            from .distributed.sharded_state import unpack
+
+            state = unpack(state)
         check_objects(self._recipe, state)
-        saved = decode(state, self._recipe, self._backend, self._health)
+        saved = decode(state, self._recipe, self._backend, self._ranks, self._health)
         load_objects(self._recipe, state)
         calls, self._windows_closed, self._health, streams, self._window = saved
         self._compilation.resume_at(calls)
@@ -158,7 +167,8 @@ class TrainStep(Step):
         result = self._passes.run(batch, items, self._health, closing)
         if result.outcome is not None:
             return self._finish(result.loss, result.aux, size, saved, result.outcome)
-        mean = merge(mean, Mean(result.loss if closes else result.loss.clone(), result.grads, items))
+        added = result.mean(items)
+        mean = merge(mean, added if closes else added._replace(loss=added.loss.clone()))
         window = Window(self._windows_closed, mean, size, result.loss, saved, recorded)
         self._passes.after_backward(window, self._health)
         if closes:
@@ -169,7 +179,7 @@ class TrainStep(Step):
 
     def _close_window(self, window: Window, aux: Any, routine: bool) -> StepOutput:
         recipe, passes, health = self._recipe, self._passes, self._health
-        mean = passes.settle(window.mean, health)
+        mean = passes.settle(window.mean, window.micro_batches, health)
         window = window._replace(mean=mean)
         pass_indices = itertools.count(1)
 
@@ -219,6 +229,8 @@ class TrainStep(Step):
         window_loss, grad_norm, skipped, self._health = outcome
         self._window = None
         buffers.restore_if(skipped, saved)
+        if self._ranks is not None:
+            self._ranks.share_buffers()
         number = self._windows_closed
         self._windows_closed += 1
         advance(self._recipe.schedulers)

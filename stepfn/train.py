@@ -69,8 +69,8 @@ def make_train_step(
         raise bad_argument("grad_rule", grad_rule, "call it, as in `grad_rule=sam(rho=0.05)`")
     check_choice("skip_nonfinite", skip_nonfinite, ("auto", True, False))
     check_compile(compile)
-    optimizers = check_optimizers(optimizer, model)
     target = resolve(backend, model)
+    optimizers = check_optimizers(optimizer, model)
     recipe = Recipe(
         forward=make_forward(model, loss_fn, "fp32" if isinstance(target, Ipu) else precision, target.device),
         optimizer=optimizer,

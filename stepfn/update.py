@@ -11,6 +11,7 @@ from torch import Tensor
 from . import internals
 from .counts import Count
 from .gradients import Gradients
+from .shards import is_sharded, sharded_norm
 from .skips import Health, next_health
 from .trees import leaves_of
 from .window import Mean, at_least_float32
@@ -48,6 +49,10 @@ class Pass(NamedTuple):
     grads: Gradients
     outcome: Outcome | None = None
     routine: bool = True  # false if it ran in a way that later calls probably will not
+    shared: Mean | None = None  # what it adds to the window, if the replicas have a say in that
+
+    def mean(self, items: Count) -> Mean:
+        return self.shared or Mean(self.loss, self.grads, items)
 
 
 def global_norm(tensors: Any) -> Tensor:
@@ -57,6 +62,8 @@ def global_norm(tensors: Any) -> Tensor:
 
 def norm_of(tensors: list[Tensor]) -> Tensor:
     dense = [at_least_float32(tensor.coalesce().values() if tensor.is_sparse else tensor) for tensor in tensors]
+    if any(map(is_sharded, dense)):
+        return sharded_norm(dense)
     return internals.joint_norm(dense) if dense else torch.zeros(())
 
 
@@ -83,11 +90,20 @@ def is_nonfinite(norm: Tensor) -> Tensor:
 
 
 def apply_update(
-    window: Mean, health: Health, policy: Policy, optimize: Optimize, tainted: Tensor | None = None
+    window: Mean,
+    health: Health,
+    policy: Policy,
+    optimize: Optimize,
+    tainted: Tensor | None = None,
+    norm: Tensor | None = None,
 ) -> Outcome:
-    """Update from a window whose gradients are unscaled. `tainted`: one of a rule's passes was not finite."""
+    """Update from a window whose gradients are unscaled. `tainted`: one of a rule's passes was not finite.
+
+    `norm` is given if the gradients are only this rank's part of the whole.
+    """
     grads = list(window.grads.values())
-    norm = norm_of(grads) if grads else torch.zeros_like(window.loss, dtype=torch.float32)
+    if norm is None:
+        norm = norm_of(grads) if grads else torch.zeros_like(window.loss, dtype=torch.float32)
     nonfinite = is_nonfinite(norm) if policy.skip_nonfinite else torch.zeros_like(norm, dtype=torch.bool)
     if tainted is not None:
         nonfinite = nonfinite | tainted

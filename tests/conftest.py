@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from .harness import CAN_COMPILE, Setup, seed
+from .harness import CAN_COMPILE, Setup, interpret, seed
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
@@ -80,6 +80,4 @@ def interpreted_graphs(request, monkeypatch):
     """Capture, guard and trace as usual, but run the traced graph on torch's eager kernels."""
     if not CAN_COMPILE or request.config.getoption("--all-kernels") or request.node.get_closest_marker("kernels"):
         return
-    from stepfn.capture.inductor import Inductor
-
-    monkeypatch.setattr(Inductor, "compile", lambda self, module, *_: torch.no_grad()(lambda xs: module.forward(*xs)))
+    monkeypatch.setattr("stepfn.capture.inductor.Inductor.compile", interpret)

@@ -39,6 +39,11 @@ class Setup(NamedTuple):
         return stepfn.make_eval_step(model, self.backend, compile=self.compile, **options)
 
 
+def interpret(compiler, module, *examples):
+    """In place of `Inductor.compile`."""
+    return torch.no_grad()(lambda values: module.forward(*values))
+
+
 def seed(value):
     torch.manual_seed(value)
     random.seed(value)

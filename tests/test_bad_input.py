@@ -126,17 +126,6 @@ def test_a_foreign_parameter_added_later():
         step(*batch())
 
 
-def test_a_distributed_wrapper_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    torch.distributed.init_process_group("gloo", init_method=(tmp_path / "store").as_uri(), rank=0, world_size=1)
-    try:
-        model = nn.parallel.DistributedDataParallel(mlp())
-        with pytest.raises(StepError, match="DistributedDataParallel"):
-            make_train_step(model, sgd(model))
-    finally:
-        torch.distributed.destroy_process_group()
-
-
 def test_count_tokens_says_where_it_looked():
     with pytest.raises(StepError, match="key='labels'"):
         count_tokens()(*batch())

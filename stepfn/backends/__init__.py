@@ -7,10 +7,11 @@ from typing import Any, Union
 import torch
 from torch import nn
 
+from ..distributed import replicas_of
 from ..errors import StepError, bad_argument
 from .base import Backend
 from .graphcore import Ipu, ipu
-from .native import DEVICE_TYPES, native_backend
+from .native import DEVICE_TYPES, Native, native_backend
 from .xla_versions import check_versions
 
 __all__ = ["Backend", "BackendSpec", "Ipu", "ipu", "xla"]
@@ -27,6 +28,16 @@ def xla(mesh: Any = None) -> Backend:
 
 
 def resolve(spec: BackendSpec, model: nn.Module) -> Backend:
+    backend = _named(spec, model)
+    if replicas_of(model) is not None and not (isinstance(backend, Native) and backend.device == _device_of(model)):
+        raise StepError(
+            f"backend={spec!r} cannot go with a DDP or FSDP model, which trains where it was wrapped, on the CPU or a "
+            'GPU. Use backend="auto", or pass the bare model: XLA and the IPU replicate it by themselves.'
+        )
+    return backend
+
+
+def _named(spec: BackendSpec, model: nn.Module) -> Backend:
     if isinstance(spec, Backend):
         return spec
     if spec == "ipu":

@@ -19,6 +19,7 @@ from ..batches import Batch, place
 from ..errors import StepError, bad_argument
 from ..replicas import Replicas
 from ..trees import leaves_of
+from ..window import Mean, at_least_float32
 from .base import Backend
 
 if TYPE_CHECKING:
@@ -112,16 +113,31 @@ def _check_autograd(device: torch.device) -> None:
 class _Processes(Replicas):
     """The processes of `torch_xla.launch`."""
 
-    @property
-    def size(self) -> int:
-        return int(xr.world_size())
+    why_split = "the processes average each window's gradient in between"
 
-    @property
-    def rank(self) -> int:
-        return int(xr.global_ordinal())
+    def __init__(self) -> None:
+        self.size, self.rank = xr.world_size(), xr.global_ordinal()
 
     def sum_(self, tensors: list[Tensor]) -> None:
         xm.all_reduce(xm.REDUCE_SUM, tensors)
+
+    @torch.no_grad()
+    def average_(self, params: list[Tensor]) -> None:
+        grads = [param.grad for param in params if param.grad is not None]
+        self.sum_(grads)
+        for grad in grads:
+            grad.div_(self.size)
+
+    def average(self, mean: Mean, params: list[Tensor], micro_batches: int) -> Mean:
+        loss = at_least_float32(mean.loss)
+        items = mean.items if isinstance(mean.items, Tensor) else loss.new_zeros(()) + mean.items
+        trained = [param for param in params if param.requires_grad]
+        # Every replica must send the same tensors, whichever gradients it has.
+        grads = [mean.grads[param] if param in mean.grads else torch.zeros_like(param) for param in trained]
+        total, loss, *grads = sums = [items.clone(), loss * items, *(at_least_float32(grad) * items for grad in grads)]
+        self.sum_(sums)
+        share = torch.where(total > 0, total, 1.0).reciprocal()
+        return Mean(loss * share, {param: (grad * share).to(param.dtype) for param, grad in zip(trained, grads)}, total)
 
 
 class _ShapeWatch:

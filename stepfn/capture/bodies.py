@@ -119,11 +119,12 @@ def update_only(
     scheduled: Tensor,
     window: FlatMean,
     tainted: Tensor | None,
+    norm: Tensor | None,
 ) -> Outcome:
     mean = _mean(window, params)
     # Copies cost nothing here, and spare the graph from writing the clipped gradients back.
     mean = mean._replace(grads={param: grad.clone() for param, grad in mean.grads.items()})
-    return apply_update(mean, health, policy, partial(traced_step, layout, params, states, scheduled), tainted)
+    return apply_update(mean, health, policy, partial(traced_step, layout, params, states, scheduled), tainted, norm)
 
 
 def _differentiate(

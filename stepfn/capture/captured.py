@@ -17,9 +17,12 @@ from ..losses import Forward
 from ..optimizers import Owned
 from ..outputs import detached, detached_tensor
 from ..recipe import Recipe
+from ..replicas import Replicas
 from ..report import Report
+from ..shards import local_part
 from ..skips import Health
-from ..update import Closing, Outcome, Pass
+from ..trees import map_leaves
+from ..update import Closing, Outcome, Pass, norm_of
 from ..window import Mean, widest_float
 from . import bodies
 from .bodies import FlatMean
@@ -42,10 +45,19 @@ Ran = tuple[list[Any], Any]
 
 class Captured:
     def __init__(
-        self, forward: Forward, backend: Backend, compiler: GraphCompiler, report: Report, required: bool
+        self,
+        forward: Forward,
+        backend: Backend,
+        compiler: GraphCompiler,
+        report: Report,
+        required: bool,
+        replicas: Replicas | None = None,
     ) -> None:
         self._backend = backend
         self._graphs = LossGraphs(forward, report, required)
+        self._sharded = replicas is not None and replicas.sharded
+        if replicas is not None and replicas.loss_obstacle is not None:
+            self._graphs.give_up(replicas.loss_obstacle)
         self._compiler = compiler
         self._report = report
         self._decline = partial(_decline, report, required)
@@ -84,21 +96,17 @@ class Captured:
         if optimizers is None:
             return None
         window = self._flat(mean, owned, weighted=False)
+        # Sharded, the update is the same for each element once the norm is known, so it runs on the local parts.
+        norm = norm_of(list(mean.grads.values())) if self._sharded else None
+        state = [*owned.params, *health.tensors(), *optimizers.tensors, *window.tensors()]
+        state += [tensor for tensor in (tainted, norm) if tensor is not None]
+        tree: Any = (owned.params, health, optimizers.states, optimizers.scheduled, window, tainted, norm)
         outcome: Outcome | None = self._updates.run(
             UPDATE,
             (optimizers.key, window.key(), tainted is None),
             (),
-            [
-                *owned.params,
-                *health.tensors(),
-                *optimizers.tensors,
-                *window.tensors(),
-                *(() if tainted is None else (tainted,)),
-            ],
-            lambda: Call(
-                partial(bodies.update_only, recipe.policy, optimizers.layout),
-                (owned.params, health, optimizers.states, optimizers.scheduled, window, tainted),
-            ),
+            list(map(local_part, state)) if self._sharded else state,
+            lambda: Call(partial(bodies.update_only, recipe.policy, optimizers.layout), map_leaves(local_part, tree)),
         )
         return outcome
 
@@ -175,7 +183,7 @@ class Captured:
 
     def _optimizers(self, recipe: Recipe) -> Described | None:
         for optimizer in recipe.optimizers:
-            reason = obstacle(optimizer)
+            reason = obstacle(optimizer, self._sharded)
             if reason is not None:
                 self._decline(UPDATE, reason)
                 return None

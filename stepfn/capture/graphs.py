@@ -60,9 +60,11 @@ class LossGraphs:
     def confirm_failure(self) -> None:
         """The eager path has run a loss that could not be captured, so the batch was not at fault."""
         if self._unconfirmed is not None:
-            self.gave_up = True
-            self._report.decline("the loss", self._unconfirmed)
-            self._unconfirmed = None
+            self.give_up(self._unconfirmed)
+
+    def give_up(self, reason: str) -> None:
+        self.gave_up, self._unconfirmed = True, None
+        self._report.decline("the loss", reason)
 
     def _on_miss(self, batch: Batch, execute: Execute) -> Traced | None:
         shapes = [tuple(leaf.shape) for leaf in leaves_of(batch) if isinstance(leaf, Tensor) and not leaf.is_nested]

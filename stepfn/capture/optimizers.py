@@ -33,11 +33,13 @@ SCHEDULED = "scheduled"
 Layout = tuple[tuple[type, tuple[tuple[int, tuple[tuple[str, Any], ...]], ...]], ...]
 
 
-def obstacle(optimizer: Optimizer) -> str | None:
+def obstacle(optimizer: Optimizer, sharded: bool) -> str | None:
     """Why tracing `optimizer` would not do what its `step` does."""
     kind = type(optimizer)
     if kind not in TRACEABLE:
         return f"{kind.__module__}.{kind.__name__} is not an optimizer that stepfn can trace"
+    if sharded and kind is optim.Muon:
+        return "Muon needs whole matrices, and these are sharded"
     own_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     if own_hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
         return f"{kind.__name__} has step hooks"

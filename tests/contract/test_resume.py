@@ -1,12 +1,15 @@
 import copy
 import io
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from stepfn import StepError, sam
+from stepfn import StepError, sam, save
 
 from ..harness import (
     CAN_COMPILE,
@@ -65,6 +68,34 @@ def test_a_run_resumed_from_any_place_in_a_window_is_the_unbroken_run(setup, opt
         assert step.pending == place % 3
         same([step(*args).loss.nan_to_num(-1) for args in data[place:]], losses[place:])
         same((state_of(model, optimizer), torch.rand(1), random.random(), np.random.random()), expected)
+
+
+def finish_each(folder, compile):
+    """Run in another process."""
+    torch.set_num_threads(1)
+    for path in Path(folder).iterdir():
+        state, data = torch.load(path, weights_only=True)
+        step, model, optimizer = build(Setup("cpu", compile), precision="fp16")
+        step.load_state_dict(state)
+        for args in data:
+            step(*args)
+        torch.save([state_of(model, optimizer), torch.rand(1)], path)
+
+
+@pytest.mark.kernels
+@pytest.mark.skipif(not CAN_COMPILE, reason="fp16 on the CPU needs a later torch")
+@pytest.mark.parametrize("compile", [False, "auto"])
+def test_a_run_resumed_in_a_new_process_is_bit_identical(compile, tmp_path):
+    step, model, optimizer = build(Setup("cpu", compile), precision="fp16")
+    data = batches(15)
+    for place, args in enumerate(data):
+        if place in (1, 9, 10, 11):
+            save([step.state_dict(), data[place:]], tmp_path / str(place))
+        step(*args)
+    expected = [state_of(model, optimizer), torch.rand(1)]
+    script = f"import sys, {__name__} as tests; tests.finish_each(sys.argv[1], {compile!r})"
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True, cwd=Path(__file__).parents[2])
+    assert_identical([torch.load(path) for path in tmp_path.iterdir()], [expected] * 4)
 
 
 def test_a_state_moves_between_backends_modes_and_compiled_models(setup):

@@ -1,0 +1,177 @@
+"""DistributedDataParallel: every rank has a whole copy, and the step averages each window's gradient itself.
+
+DDP's reducer weights all ranks equally, must know before a forward pass whether a window will end, and cannot be
+compiled. So inside a step the wrapper only calls its module. Its process group, its communication hook and its
+treatment of buffers still apply.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any, Iterator, Mapping
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..errors import StepError
+from ..gradients import Gradients, take_gradients
+from ..replicas import Replicas
+from ..window import Mean, at_least_float32
+from .collectives import gathered_sum, in_step, out_of_step
+
+# Options under which DDP works through hooks on the parameters, which a step cannot switch off.
+REFUSED = {
+    "mixed_precision": 'mixed_precision; use the step\'s precision="bf16" or "fp16"',
+    "_delay_all_reduce_params": "delay_all_reduce_named_params; leave that out",
+    "_use_python_reducer": "the Python reducer; leave Dynamo's optimize_ddp at its default",
+}
+
+
+class Copies(Replicas):
+    why_split = "DDP's ranks average each window's gradient in between"
+
+    def __init__(self, wrappers: list[Any]) -> None:
+        if torch.__version__ < (2, 9):  # type: ignore[operator]
+            raise StepError(f"A DDP model needs torch 2.9 or later, and this is {torch.__version__}. Upgrade torch.")
+        for option, advice in REFUSED.items():
+            if any(getattr(wrapper, option, None) for wrapper in wrappers):
+                raise StepError(f"model= has a DistributedDataParallel with {advice}.")
+        if len({wrapper.process_group for wrapper in wrappers}) > 1:
+            raise StepError("model= has DDP wrappers over different process groups. Build one step for each group.")
+        self._wrappers = wrappers
+        self._group = wrappers[0].process_group
+        self.size, self.rank = dist.get_world_size(self._group), dist.get_rank()
+        tables = (item for wrapper in wrappers for item in wrapper.modules())
+        self._sparse = {
+            item.weight for item in tables if isinstance(item, (nn.Embedding, nn.EmbeddingBag)) and item.sparse
+        }
+
+    def check_owned(self, names: Mapping[Tensor, str]) -> None:
+        shared = {
+            param
+            for wrapper in self._wrappers
+            for name, param in wrapper.module.named_parameters()
+            if name not in wrapper.parameters_to_ignore
+        }
+        for param in names.keys() - shared:
+            raise StepError(
+                f"The parameter {names[param]!r} is outside DistributedDataParallel, or ignored by it, so the ranks "
+                "would not agree on it. Wrap the whole model, or leave that parameter out of the optimizer."
+            )
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        for wrapper in self._wrappers:
+            if wrapper.require_forward_param_sync:  # a call outside the step may have armed the reducer
+                wrapper.reducer._reset_state()
+                wrapper.require_forward_param_sync = False
+        # On the class, since the loss may reach a subclass's `super().forward`, or another step's wrapper.
+        forward, DistributedDataParallel.forward = DistributedDataParallel.forward, _call_module  # type: ignore[method-assign,assignment]
+        try:
+            yield
+        finally:
+            DistributedDataParallel.forward = forward  # type: ignore[method-assign]
+
+    def share_buffers(self) -> None:
+        for wrapper in self._wrappers:
+            if wrapper.modules_buffers and wrapper.broadcast_buffers:
+                with in_step():
+                    wrapper._sync_buffers()
+
+    def sum_(self, tensors: list[Tensor]) -> None:
+        for tensor, total in zip(tensors, gathered_sum(torch.stack(tensors), self._group)):
+            tensor.copy_(total)
+
+    def average_(self, params: list[Tensor]) -> None:
+        mine = Mean(params[0].new_zeros((), dtype=torch.float32), take_gradients(params), 1)
+        for param, grad in self.average(mine, params, micro_batches=0).grads.items():
+            param.grad = grad
+
+    @torch.no_grad()
+    def average(self, mean: Mean, params: list[Tensor], micro_batches: int) -> Mean:
+        trained = [param for param in params if param.requires_grad]
+        buckets = [item for wrapper in self._wrappers for item in _hooked_buckets(wrapper, trained)]
+        apart = self._sparse.union(*(bucket.parameters() for _, bucket in buckets))
+        dense = [param for param in trained if param not in apart]
+        notes = [1.0, micro_batches, micro_batches**2, *(param in mean.grads for param in trained)]
+        flat, views = _packed(mean, dense, notes)
+        with in_step():
+            dist.all_reduce(flat, group=self._group)
+        weighted, notes_summed = flat[: -len(notes)], flat[-len(notes) :].real
+        total, used = notes_summed[0].clone(), trained
+        # An accelerator is read only to learn whether another rank has a gradient that this one lacks.
+        if flat.is_cpu or not all(notes[3:]):
+            total, lengths, squares, *users = notes_summed.tolist()
+            if lengths**2 != squares * self.size:
+                raise out_of_step(f"this window has {micro_batches} micro-batches here, and another number elsewhere")
+            used = [param for param, count in zip(trained, users) if count]
+        divisor = torch.where(total > 0, total, 1.0) if isinstance(total, Tensor) else total or 1.0
+        weighted.div_(divisor)
+        grads = {param: _as_gradient(param, view) for param, view in zip(dense, views)}
+        if len(dense) < len(trained):
+            sparse = [param for param in used if param in self._sparse]
+            grads.update(self._average_apart(mean.grads, mean.items / divisor, buckets, sparse))
+        return Mean(
+            weighted[-1].real.to(at_least_float32(mean.loss).dtype, copy=True), {p: grads[p] for p in used}, total
+        )
+
+    def _average_apart(self, mine: Gradients, share: Any, buckets: list[Any], sparse: list[Tensor]) -> Gradients:
+        """The gradients that go through a communication hook, which averages, or that are sparse."""
+        grads: Gradients = {}
+        for _, bucket in buckets:
+            for param, slot in zip(bucket.parameters(), bucket.gradients()):
+                if param in mine:
+                    slot.copy_(mine[param]).mul_(share * self.size)
+        with in_step():
+            futures = [wrapper.reducer._run_comm_hook(bucket) for wrapper, bucket in buckets]
+            for future, (_, bucket) in zip(futures, buckets):
+                result = future.wait()
+                bucket.set_buffer(result[0] if isinstance(result, list) else result)
+                grads.update({p: _as_gradient(p, slot) for p, slot in zip(bucket.parameters(), bucket.gradients())})
+            for param in sparse:
+                grad = (
+                    mine[param]
+                    if param in mine
+                    else torch.zeros_like(param[:0]).to_sparse(1).sparse_resize_(param.shape, 1, 1)
+                )
+                grads[param] = grad * share if grad.is_sparse else (grad * share).to_sparse(1)
+                dist.all_reduce(grads[param], group=self._group)
+        return grads
+
+
+def _call_module(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    return wrapper.module(*args, **kwargs)
+
+
+def _hooked_buckets(wrapper: Any, trained: list[Tensor]) -> list[tuple[Any, Any]]:
+    """Zeroed buckets for the wrapper's communication hook, if it has one and any of `trained`."""
+    if not wrapper._comm_hooks or set(wrapper.parameters()).isdisjoint(trained):
+        return []
+    if any(getattr(module, "sparse", False) is True for module in wrapper.modules()):
+        raise StepError("A DDP communication hook cannot go with sparse gradients. Use sparse=False, or no hook.")
+    return [(wrapper, bucket) for bucket in wrapper.reducer._get_zeros_like_grad_buckets()]
+
+
+def _packed(mean: Mean, params: list[Tensor], notes: list[float]) -> tuple[Tensor, list[Tensor]]:
+    """One tensor of the gradients, the loss and the first note, all times the count, then the other notes."""
+    dtype = functools.reduce(torch.promote_types, {param.dtype for param in params}, torch.float32)
+    flat = mean.loss.new_empty(sum(map(Tensor.numel, params)) + 1 + len(notes), dtype=dtype)
+    views, start = [], 0
+    for param in params:  # laid out as their parameters are, which fused optimizers assume
+        strides = param.stride() if param.is_contiguous() else torch.empty_like(param, device="meta").stride()
+        views.append(flat.as_strided(param.shape, strides, start))
+        start += param.numel()
+    grads = [mean.grads[param].to_dense() if param in mean.grads else flat.new_zeros(()) for param in params]
+    torch._foreach_copy_([*views, flat[start]], [*grads, mean.loss])
+    flat[start + 1 :].copy_(torch.tensor(notes, dtype=dtype, device="cpu"), non_blocking=flat.is_cuda)
+    flat[: start + 2].mul_(mean.items)
+    return flat, views
+
+
+def _as_gradient(param: Tensor, values: Tensor) -> Tensor:
+    if values.dtype == param.dtype and values.stride() == param.stride():
+        return values
+    return torch.empty_like(param).copy_(values if param.is_complex() else values.real)

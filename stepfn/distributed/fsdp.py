@@ -1,0 +1,161 @@
+"""FSDP2: every rank has a shard, and FSDP reduces each micro-batch's gradient during backward.
+
+It averages the ranks equally, so each rank's loss is weighted by its share of the count first.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from typing import Any, Iterator, Mapping
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed._composable_state import _module_state_mapping
+from torch.distributed.fsdp import FSDPModule
+
+from ..counts import Count
+from ..errors import StepError
+from ..gradients import backward_into, leaves_behind, shielded, take_gradients
+from ..replicas import Replicas
+from ..window import Mean, at_least_float32
+from .collectives import in_step, out_of_step
+
+
+class Shards(Replicas):
+    why_split = "FSDP runs forward and backward through its own hooks"
+    loss_obstacle = "FSDP gathers the weights in Python hooks; `torch.compile` each block before `fully_shard`"
+    sharded = True
+
+    def __init__(self, modules: list[Any]) -> None:
+        self._modules = modules
+        meshes = {_data_groups(group.mesh_info) for module in modules for group in _param_groups(module)}
+        if len(meshes) != 1:
+            raise StepError("model= is sharded over several meshes, or has no parameter. Give `fully_shard` one mesh.")
+        (self._groups,) = meshes
+        self.size, self.rank = math.prod(group.size() for group in self._groups), dist.get_rank()
+        self.rest()
+
+    def check_owned(self, names: Mapping[Tensor, str]) -> None:
+        for param in names.keys() - {entry.sharded_param for entry in _entries(self._modules)}:
+            raise StepError(
+                f"The parameter {names[param]!r} is not sharded, so its gradient would not be reduced. "
+                "Call `fully_shard` on the whole model too, and then build the optimizer."
+            )
+
+    def rest(self) -> None:
+        for module in self._modules:
+            module.reshard()  # a forward pass with no backward leaves the root gathered, and so about to be stale
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        self.rest()
+        try:
+            yield
+        except BaseException:
+            self._abandon_pass()
+            raise
+        self.rest()
+
+    def sum_(self, tensors: list[Tensor]) -> None:
+        for tensor, total in zip(tensors, self._sum(tensors, training=False)):
+            tensor.copy_(total)
+
+    def average_(self, params: list[Tensor]) -> None:
+        """Backward has done it."""
+
+    def average(self, mean: Mean, params: list[Tensor], micro_batches: int) -> Mean:
+        return mean
+
+    def differentiate(self, loss: Tensor, items: Count, params: list[Tensor], scale: Tensor | None) -> Mean:
+        items, value = float(items), at_least_float32(loss.detach())
+        weighted = value.double() * items if items else value.new_zeros((), dtype=torch.float64)
+        total_loss, total_items = self._sum([weighted, weighted.new_tensor(items)], training=True)
+        total = total_items.item()
+        share = items * self.size / (total or 1.0)
+        # A rank with nothing to add still takes part, and its gradient may be NaN even at a weight of 0.
+        gathered = [] if items else [getattr(entry, "_unsharded_param", None) for entry in _entries(self._modules)]
+        hooks = [
+            param.register_hook(torch.zeros_like) for param in gathered if param is not None and param.requires_grad
+        ]
+        try:
+            self.backward(loss * (share if scale is None else share * scale), params)
+        finally:
+            grads = take_gradients(params)
+            for hook in hooks:
+                hook.remove()
+        return Mean((total_loss / (total or 1.0)).to(value.dtype), grads, total)
+
+    def backward(self, loss: Tensor, params: list[Tensor], **keywords: Any) -> None:
+        if keywords.get("inputs") is not None:
+            raise StepError("inputs= cannot go with FSDP, whose backward makes every gradient. Leave it out.")
+        owned = set(params)
+        if not owned.isdisjoint(leaves_behind(loss)):
+            raise StepError(
+                "The loss uses a sharded parameter outside its module's forward, where FSDP does not reduce its "
+                "gradient. Compute that term in `forward`, or in a method given to `register_fsdp_forward_method`."
+            )
+        # The loss may run through any sharded module in the process, such as a discriminator.
+        entries = _entries([module for module in _module_state_mapping if isinstance(module, FSDPModule)])
+        with shielded([entry.sharded_param for entry in entries if entry.sharded_param not in owned]):
+            backward_into(loss, [*params, *(_gathered(entry) for entry in entries)], whole_graph=True, **keywords)
+        if any(_has_unreduced_gradient(entry) for entry in entries if entry.sharded_param in owned):
+            raise StepError(
+                "FSDP left a gradient unreduced. Remove `set_requires_gradient_sync(False)` and "
+                "`set_requires_all_reduce(False)`, and compute the loss from what the model returns."
+            )
+
+    def _sum(self, scalars: list[Tensor], training: bool) -> Tensor:
+        # With gloo, an all-reduce cannot be mistaken for a peer's all-gather of weights.
+        values = torch.stack([*scalars, scalars[0].new_tensor(training)]).double()
+        with in_step():
+            for group in self._groups:
+                dist.all_reduce(values, group=group)
+        if values[-1] != training * self.size:
+            raise out_of_step("some are training while others are in mean_loss")
+        return values[:-1]
+
+    def _abandon_pass(self) -> None:
+        """Undo what FSDP remembers of a forward or backward pass that raised."""
+        for module in self._modules:
+            state = module._get_fsdp_state()
+            if state._is_root and hasattr(module, "reset_iter_state"):
+                module.reset_iter_state()
+            elif state._is_root:  # torch 2.9
+                state._state_ctx.iter_forward_root, state._state_ctx.post_backward_final_callback_queued = None, False
+                state._comm_ctx.post_forward_order.clear()
+            for holder in (state, *_param_groups(module)):
+                holder._training_state = type(holder._training_state).IDLE
+        for entry in _entries(self._modules):
+            entry.unsharded_accumulated_grad = None
+            take_gradients([entry._unsharded_param] if hasattr(entry, "_unsharded_param") else [])
+        self.rest()
+
+
+def _param_groups(module: Any) -> list[Any]:
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+def _entries(modules: list[Any]) -> list[Any]:
+    """FSDP's record of each parameter."""
+    return list(
+        dict.fromkeys(entry for item in modules for group in _param_groups(item) for entry in group.fsdp_params)
+    )
+
+
+def _gathered(entry: Any) -> Any:
+    return getattr(entry, "_unsharded_param", entry.sharded_param)
+
+
+def _has_unreduced_gradient(entry: Any) -> bool:
+    whole = _gathered(entry)
+    return entry.unsharded_accumulated_grad is not None or (whole is not entry.sharded_param and whole.grad is not None)
+
+
+def _data_groups(info: Any) -> tuple[Any, ...]:
+    """The process groups across which the data differs: one, or two with a mesh that also replicates."""
+    dimensions = (info.shard_mesh_dim, info.replicate_mesh_dim)
+    return tuple(info.mesh.get_group(dimension) for dimension in dimensions if dimension is not None)

@@ -1,0 +1,135 @@
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+
+import stepfn
+from stepfn import StepError
+
+from ..harness import adamw, assert_close, assert_identical, batch, cross_entropy, mlp, seed, with_dropout
+from .ranks import both_modes, both_wrappers, joined, mine, whole_state, wrap
+
+
+def build(model, accumulate=3, **options):
+    optimizer = adamw(model)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    options = {"accumulate": accumulate, "loss_fn": cross_entropy, "scheduler": scheduler, **options}
+    return stepfn.make_train_step(model, optimizer, **options), model, optimizer
+
+
+def save(kind, step, path):
+    if kind == "ddp":
+        stepfn.save(step.state_dict(), f"{path}-{dist.get_rank()}.pt")
+    else:
+        dcp.save({"step": step}, checkpoint_id=path)
+
+
+def load(kind, step, path):
+    if kind == "ddp":
+        step.load_state_dict(torch.load(f"{path}-{dist.get_rank()}.pt", weights_only=True))
+    else:
+        dcp.load({"step": step}, checkpoint_id=path)
+
+
+@both_wrappers
+@both_modes
+@pytest.mark.parametrize("options", [{"precision": "fp16"}, {"grad_rule": stepfn.sam()}], ids=["fp16", "sam"])
+def test_each_rank_resumes_exactly_from_any_place_in_a_window(kind, compile, options, tmp_path):
+    step, model, optimizer = build(wrap(kind, with_dropout()), compile=compile, **options)
+    seed(1 + dist.get_rank())
+    data, places = [batch(mine((4, 7))) for _ in range(9)], (1, 3, 5)
+    for place, args in enumerate(data):
+        if place in places:
+            save(kind, step, tmp_path / str(place))
+        step(*args)
+    expected = whole_state(model, optimizer), torch.rand(1)
+    for place in places:
+        seed(place)
+        step, model, optimizer = build(wrap(kind, with_dropout()), compile=compile, **options)
+        load(kind, step, tmp_path / str(place))
+        for args in data[place:]:
+            step(*args)
+        assert_identical((whole_state(model, optimizer), torch.rand(1)), expected)
+
+
+def test_a_state_moves_between_ddp_and_bare_models_but_not_an_open_window():
+    pairs = [(batch(3), batch(6)) for _ in range(4)]
+    wrapped, model, optimizer = build(wrap("ddp", mlp()), 1)
+    bare, bare_model, bare_optimizer = build(mlp(), 1)
+    wrapped(*mine(pairs[0]))
+    stream = torch.get_rng_state()
+    state = wrapped.state_dict()
+    seed(5)
+    bare.load_state_dict(state)
+    assert not torch.equal(torch.get_rng_state(), stream)
+    bare(*joined(*pairs[1])), wrapped(*mine(pairs[1]))
+    assert_close(whole_state(bare_model, bare_optimizer), whole_state(model, optimizer))
+    bare(*joined(*pairs[2]))
+    wrapped.load_state_dict(bare.state_dict())
+    assert_identical(whole_state(model, optimizer), whole_state(bare_model, bare_optimizer))
+
+    step, _, _ = build(model)
+    step(*mine(pairs[3]))
+    with pytest.raises(StepError, match="open window"):
+        build(mlp())[0].load_state_dict(step.state_dict())
+    with pytest.raises(StepError, match="4 ranks"):
+        step.load_state_dict({**step.state_dict(), "world_size": 4})
+
+
+@pytest.mark.parametrize("open_window", [False, True])
+def test_a_sharded_state_loads_at_another_world_size_between_windows(open_window, tmp_path):
+    start, pairs, rank = mlp(), [(batch(3), batch(6)) for _ in range(8)], dist.get_rank()
+    step, model, optimizer = build(wrap("fsdp", copy.deepcopy(start)), 2)
+    for pair in pairs[: 4 + open_window]:
+        step(*mine(pair))
+    dcp.save({"step": step}, checkpoint_id=tmp_path / "two")
+    for pair in pairs[4 + open_window :]:
+        step(*mine(pair))
+    expected = whole_state(model, optimizer)
+
+    dist.destroy_process_group()
+    if rank == 0:
+        dist.init_process_group("gloo", init_method=(tmp_path / "one").as_uri(), rank=0, world_size=1)
+        step, model, optimizer = build(wrap("fsdp", mlp()), 2)
+        if open_window:
+            with pytest.raises(StepError, match="open window"):
+                dcp.load({"step": step}, checkpoint_id=tmp_path / "two")
+        else:
+            dcp.load({"step": step}, checkpoint_id=tmp_path / "two")
+            for pair in pairs[4:6]:
+                step(*joined(*pair))
+            dcp.save({"step": step}, checkpoint_id=tmp_path / "back")
+        dist.destroy_process_group()
+    dist.init_process_group("gloo", init_method=(tmp_path / "again").as_uri(), rank=rank, world_size=2)
+    if not open_window:
+        step, model, optimizer = build(wrap("fsdp", mlp()), 1)
+        dcp.load({"step": step}, checkpoint_id=tmp_path / "back")
+        step(*joined(*map(mine, pairs[6:])))
+        assert_close(whole_state(model, optimizer), expected)
+
+
+def test_a_file_of_shards_loads_only_on_its_own_rank(tmp_path):
+    step, model, optimizer = build(wrap("fsdp", mlp()), 1)
+    step(*batch())
+    stepfn.save(step.state_dict(), tmp_path / f"{dist.get_rank()}.pt")
+    expected = whole_state(model, optimizer)
+    step(*batch())
+    own, other = (torch.load(tmp_path / f"{rank}.pt", weights_only=True) for rank in mine(((0, 1), (1, 0))))
+    with pytest.raises(StepError, match="shards of rank"):
+        step.load_state_dict(other)
+    with pytest.raises(StepError, match="it is sharded"):
+        build(mlp())[0].load_state_dict(own)
+    with pytest.raises(StepError, match="not sharded"):
+        step.load_state_dict(build(mlp())[0].state_dict())
+    step.load_state_dict(own)
+    assert_identical(whole_state(model, optimizer), expected)
+
+
+def test_a_distributed_checkpoint_cannot_lose_an_unsharded_steps_moments(tmp_path):
+    step, _, _ = build(wrap("ddp", mlp()), 1)
+    step(*batch())
+    dcp.save({"step": step}, checkpoint_id=tmp_path)
+    with pytest.raises(StepError, match="moments are missing"):
+        dcp.load({"step": build(wrap("ddp", mlp()), 1)[0]}, checkpoint_id=tmp_path)
