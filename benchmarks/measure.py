@@ -123,6 +123,15 @@ def profile(entry, steps, lasting_bytes):
     entry.peak_bytes = lasting_bytes + max(itertools.accumulate(event.nbytes() for event in events), default=0)
     shares = collections.Counter()
     for event in profiler.events():
-        if event.cpu_parent is None and "::" in event.name:
+        if is_operation(event) and not any(map(is_operation, ancestors(event))):
             shares[event.name.partition("::")[2]] += event.cpu_time_total / 1e6 / seconds
     entry.shares = {"generated code and Python": 1 - shares.total(), **shares}
+
+
+def is_operation(event):
+    return event.name.startswith(("aten::", "mkldnn::"))
+
+
+def ancestors(event):
+    while (event := event.cpu_parent) is not None:
+        yield event

@@ -77,10 +77,14 @@ def unscale_(grads: Gradients, scale: Tensor | None) -> None:
         internals.scale_all_(list(grads.values()), scale.reciprocal())
 
 
-def clip_(grads: list[Tensor], norm: Tensor, clip_norm: float) -> None:
+def clip_factor(norm: Tensor, clip_norm: float) -> Tensor:
     """The arithmetic of `torch.nn.utils.clip_grad_norm_`."""
+    return (norm + 1e-6).reciprocal_().mul_(clip_norm).clamp_max_(1.0)
+
+
+def clip_(grads: list[Tensor], norm: Tensor, clip_norm: float) -> None:
     if not (internals.is_free_to_read(norm) and norm.item() + 1e-6 < clip_norm):
-        internals.scale_all_(grads, (norm + 1e-6).reciprocal_().mul_(clip_norm).clamp_max_(1.0))
+        internals.scale_all_(grads, clip_factor(norm, clip_norm))
 
 
 def is_nonfinite(norm: Tensor) -> Tensor:

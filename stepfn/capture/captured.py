@@ -24,7 +24,7 @@ from ..skips import Health
 from ..trees import map_leaves
 from ..update import Closing, Outcome, Pass, norm_of
 from ..window import Mean, widest_float
-from . import bodies
+from . import bodies, tensorwise
 from .bodies import FlatMean
 from .frontend import CapturedGraph
 from .graphs import LossGraphs, Traced
@@ -32,6 +32,7 @@ from .optimizers import Described, Describer, obstacle
 from .programs import GraphCompiler, Programs
 from .rules import PART as RULE
 from .rules import CapturedRule, RuleGraphs
+from .tensorwise import Parts
 from .tracing import Call
 
 WHOLE_STEP = "the whole step (forward, backward and update)"
@@ -63,6 +64,7 @@ class Captured:
         self._decline = partial(_decline, report, required)
         self._describe = Describer(compiler.device, compiler.upload)
         self._updates = Programs(compiler, report, self._decline)
+        self._tensorwise = tensorwise.TensorwiseUpdate(compiler, report)
         self._programs: dict[tuple[CapturedGraph, ...], Programs] = {}
         self._rules: RuleGraphs | None = None
 
@@ -77,6 +79,7 @@ class Captured:
 
     def train(self, batch: Batch, recipe: Recipe, owned: Owned, health: Health, closing: Closing | None) -> Pass | None:
         rule = None
+        closing = None if self._has_many_tensors(owned) else closing
         if closing is not None and recipe.grad_rule is not None:
             self._rules = self._rules or RuleGraphs(recipe.grad_rule, self._report)
             rule = self._rules.current(owned)
@@ -96,19 +99,37 @@ class Captured:
         if optimizers is None:
             return None
         window = self._flat(mean, owned, weighted=False)
-        # Sharded, the update is the same for each element once the norm is known, so it runs on the local parts.
+        key = (optimizers.key, window.key(), tainted is None)
+        tensors = [*owned.params, *health.tensors(), *optimizers.tensors, *window.tensors()]
+        tensors += [] if tainted is None else [tainted]
+        parts = Parts(owned.params, window.grads, optimizers.states)
+        if self._sharded:  # once the norm is known, the update of each element needs no other
+            tensors, parts = list(map(local_part, tensors)), map_leaves(local_part, parts)
+        if self._has_many_tensors(owned) and tensorwise.suits(optimizers.layout):
+            jobs = self._tensorwise.prepare(key, optimizers.layout, parts, tensors)
+            return (
+                None
+                if jobs is None
+                else tensorwise.update(jobs, parts, optimizers.scheduled, mean, health, recipe.policy, tainted)
+            )
         norm = norm_of(list(mean.grads.values())) if self._sharded else None
-        state = [*owned.params, *health.tensors(), *optimizers.tensors, *window.tensors()]
-        state += [tensor for tensor in (tainted, norm) if tensor is not None]
-        tree: Any = (owned.params, health, optimizers.states, optimizers.scheduled, window, tainted, norm)
+        state = (
+            parts.params,
+            health,
+            parts.states,
+            optimizers.scheduled,
+            window._replace(grads=parts.grads),
+            tainted,
+            norm,
+        )
+        call = partial(Call, partial(bodies.update_only, recipe.policy, optimizers.layout), state)
         outcome: Outcome | None = self._updates.run(
-            UPDATE,
-            (optimizers.key, window.key(), tainted is None),
-            (),
-            list(map(local_part, state)) if self._sharded else state,
-            lambda: Call(partial(bodies.update_only, recipe.policy, optimizers.layout), map_leaves(local_part, tree)),
+            UPDATE, key, (), tensors if norm is None else [*tensors, norm], call
         )
         return outcome
+
+    def _has_many_tensors(self, owned: Owned) -> bool:
+        return len(owned.params) > tensorwise.FEW_TENSORS and self._compiler.device.type == "cpu"
 
     def _run_loss(
         self, batch: Batch, run_graph: Callable[[CapturedGraph, Sequence[Any]], Ran | None]
