@@ -6,10 +6,12 @@ import functools
 from pathlib import Path
 from typing import Any, Callable
 
+import optree
 import torch
 from torch import Tensor
 
-from .opaque import define
+from .convolutions import convolve, convolve_backward
+from .opaque import define, twin
 from .tracing import Rewrite
 
 aten = torch.ops.aten
@@ -18,6 +20,7 @@ aten = torch.ops.aten
 SMALLEST_ONEDNN_PRODUCT = 2**21
 # Up to this many, a plain loop in the generated code is done before a library call would have started.
 LARGEST_INLINE_PRODUCT = 2**15
+MAX_POOLING = (aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default)
 
 
 class FastKernels(Rewrite):
@@ -65,6 +68,27 @@ def _matmul_with_bias(bias: Tensor, left: Tensor, right: Tensor) -> Any:
     return NotImplemented if product is NotImplemented else product + bias  # the sum fuses into what comes next
 
 
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    product: Tensor = _matmul(left, right)
+    return left @ right if product is NotImplemented else product
+
+
+def _tanh(tensor: Tensor) -> Any:
+    """A quarter of the library's time, and exact to several more digits than a 16-bit result holds."""
+    if tensor.dtype not in (torch.bfloat16, torch.float16):
+        return NotImplemented
+    wide = tensor.float()
+    return torch.where(wide.abs() < 0.04, wide - wide**3 / 3, 1 - 2 / ((2 * wide).exp() + 1)).to(tensor.dtype)
+
+
+def _pooled_by_torch(op: Any, *args: Any) -> Any:
+    """Inductor's own max pooling is not vectorised, and torch's is when channels come last."""
+    if args[0].ndim != 4 or not args[0].is_contiguous():
+        return NotImplemented
+    images = (arg.contiguous(memory_format=torch.channels_last) if isinstance(arg, Tensor) else arg for arg in args)
+    return optree.tree_map(Tensor.contiguous, twin(op)(*images))
+
+
 def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
     dense = right if right.is_contiguous() or _is_transposed(right) else right.contiguous()
     product: Tensor = _onednn_linear(left.contiguous(), dense.t())
@@ -90,6 +114,10 @@ _onednn_linear = define("onednn_linear", "(Tensor inputs, Tensor weight) -> Tens
 REWRITES: dict[Any, Callable[..., Any]] = {
     aten.mm.default: _matmul,
     aten.addmm.default: _matmul_with_bias,
+    aten.convolution.default: functools.partial(convolve, _product),
+    aten.convolution_backward.default: functools.partial(convolve_backward, _product),
+    **{op: functools.partial(_pooled_by_torch, op) for op in MAX_POOLING},
+    aten.tanh.default: _tanh,
     aten._foreach_mul_.Tensor: _scale_each_,
 }
 

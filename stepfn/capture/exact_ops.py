@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from typing import Any
 
 import optree
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .draws import draws
-from .opaque import is_in_place, ordered_twin, twin
+from .opaque import define, is_in_place, ordered_twin, twin
 from .tracing import Rewrite
+
+aten = torch.ops.aten
 
 # Compiled, a bad index aborts the interpreter where eager raises, and threads add rows in no fixed order.
 INDEXING = {
@@ -27,6 +32,9 @@ class ExactOps(Rewrite):
         self._last_draw: Tensor | None = None
 
     def __call__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op is aten.native_dropout.default and _is_usual_dropout(*args) and _masks_are_torchs():
+            mask = self._last_draw = _draw_mask(self._last_draw, args[0].numel(), 1 - args[1])
+            return args[0] * mask.view(args[0].shape) * (1 / (1 - args[1])), mask.view(args[0].shape)
         if draws(op, args, kwargs):
             if op._schema.is_mutable and not is_in_place(op):
                 raise NotImplementedError(f"{op} draws random numbers into one of its arguments")
@@ -48,3 +56,27 @@ def _is_plain(op: Any, args: tuple[Any, ...]) -> bool:
         return False
     indices = args[1] if isinstance(args[1], (list, tuple)) else ()
     return not any(isinstance(index, Tensor) and index.dtype in (torch.bool, torch.uint8) for index in indices)
+
+
+def _is_usual_dropout(tensor: Tensor, rate: Any, training: bool | None) -> bool:
+    return training is not False and isinstance(rate, float) and 0 < rate < 1 and tensor.is_contiguous()
+
+
+def _mask(after: Tensor | None, size: int, kept: float, generator: torch.Generator | None = None) -> Tensor:
+    """What `bernoulli_` draws, in little over half its time: it makes a double from 53 bits, and compares that."""
+    bits = torch.empty(size, dtype=torch.int64, device="cpu").random_(generator=generator)
+    return bits.bitwise_and_(2**53 - 1) < math.ceil(kept * 2**53)
+
+
+_draw_mask = define(
+    "mask", "(Tensor? after, SymInt size, float kept) -> Tensor", _mask, torch.Tag.nondeterministic_seeded
+)
+
+
+@functools.cache
+def _masks_are_torchs() -> bool:
+    """Some builds of torch draw them with MKL instead."""
+    with _disable_current_modes():
+        ours, theirs = torch.Generator(), torch.Generator()
+        expected = torch.empty(999, dtype=torch.bool, device="cpu").bernoulli_(0.7, generator=theirs)
+        return _mask(None, 999, 0.7, ours).equal(expected) and ours.get_state().equal(theirs.get_state())

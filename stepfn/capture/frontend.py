@@ -18,6 +18,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.distributions import Distribution
 
 from ..report import first_line
+from .recurrent import RNN_LIMITS, as_single_nodes
 
 # Dynamo's defaults trade safety for speed. These settings hold only while it captures.
 SETTINGS = {
@@ -28,6 +29,7 @@ SETTINGS = {
     "specialize_float": False,  # and so does a float that changes
     "automatic_dynamic_shapes": True,
     "capture_scalar_outputs": True,
+    "allow_rnn": True,
     "rewrite_assert_with_torch_assert": False,  # or a failed `assert` would raise something else
     "suppress_errors": False,
     "record_runtime_overhead": False,  # two profiler calls on every step
@@ -36,6 +38,7 @@ SETTINGS = {
 
 # Breaks inside torch's own modules, by a part of Dynamo's message.
 KNOWN_BREAKS = {
+    RNN_LIMITS: RNN_LIMITS,
     "_detect_is_causal_mask": "nn.Transformer inspects its mask unless it is given is_causal or tgt_is_causal",
     "FloatTrueDiv(1.0, ToFloat(u": "BatchNorm with momentum=None reads its counter on the host",
 }
@@ -124,7 +127,7 @@ class Frontend:
         # Distributions branch on tensors to validate them. Dynamo would switch that off for the whole process.
         validating, Distribution._validate_args = Distribution._validate_args, False
         try:
-            with dynamo_config.patch({**SETTINGS, **_harmless_calls()}), _QuietFakeTensors():
+            with dynamo_config.patch({**SETTINGS, **_harmless_calls()}), _QuietFakeTensors(), as_single_nodes():
                 optimize = torch._dynamo.optimize(self._backend, nopython=True, guard_fail_fn=note_cause)
                 result = optimize(self._entries[0 if usual else 1])(*arguments)
         except Exception as error:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._inductor.inductor_prims import force_stride_order
 
 aten = torch.ops.aten
 
@@ -33,3 +34,18 @@ def use_channels_last(graph: fx.Graph) -> None:
                     converted[source] = graph.call_function(aten.clone.default, (source,), layout)
                     converted[source].meta["val"] = aten.clone.default(value, **layout)
             node.update_arg(index, converted[source])
+    if converted:
+        _keep_output_strides(graph)
+
+
+def _keep_output_strides(graph: fx.Graph) -> None:
+    """A fused optimizer takes a gradient to be laid out as its parameter is."""
+    (output,) = graph.find_nodes(op="output")
+    for node in output.all_input_nodes:
+        value = node.meta.get("val")
+        if node.op != "placeholder" and isinstance(value, torch.Tensor) and value.ndim > 1:
+            strides = [stride if isinstance(stride, int) else stride.node.hint for stride in value.stride()]
+            with graph.inserting_before(output):
+                pinned = graph.call_function(force_stride_order, (node, strides))
+            pinned.meta["val"] = value
+            output.replace_input_with(node, pinned)

@@ -14,11 +14,11 @@ _library = torch.library.Library("stepfn", "FRAGMENT")
 DIRECT = SimpleNamespace()
 
 
-def define(name: str, signature: str, function: Callable[..., Any], *tags: Any) -> Any:
+def define(name: str, signature: str, function: Callable[..., Any], *tags: Any, fake: Any = None) -> Any:
     """An operation that runs `function` on inputs with the strides that they had in the trace."""
     _library.define(name + signature, tags=(torch.Tag.needs_exact_strides, *tags))
     _library.impl(name, function, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"stepfn::{name}", function, lib=_library)
+    torch.library.register_fake(f"stepfn::{name}", fake or function, lib=_library)
     setattr(DIRECT, name, SimpleNamespace(default=function))
     return getattr(torch.ops.stepfn, name).default
 

@@ -87,8 +87,8 @@ class TensorwiseUpdate:
         param, state = parts.params[index], parts.states[index]
         vectors = tuple(name for name, value in state.items() if value.shape == param.shape)
         scalars = tuple(name for name in state if name not in vectors)
-        alike = all(tensor.stride() == param.stride() for tensor in (parts.grads[index], *map(state.get, vectors)))  # type: ignore[union-attr]
-        flat = param.numel() > 1 and alike and param.stride() == torch.empty_like(param, device="meta").stride()
+        alike = all(_order(tensor) == _order(param) for tensor in (parts.grads[index], *map(state.get, vectors)))
+        flat = param.numel() > 1 and alike and _order(param) == _order(torch.empty_like(param, device="meta"))
         job = _Job(list, index, param.numel() if flat else None, vectors, scalars, span)
         scheduled, factor = torch.zeros(span[1] - span[0], dtype=torch.float64), torch.ones((), dtype=torch.float64)
         values = _arguments(job, parts, scheduled, factor)
@@ -139,6 +139,10 @@ def update(
 
 def suits(layout: Layout) -> bool:
     return not any(kind is optim.Muon for kind, _ in layout)
+
+
+def _order(tensor: Any) -> list[int]:
+    return [stride for stride, size in zip(tensor.stride(), tensor.shape) if size > 1]
 
 
 def _arguments(job: _Job, parts: Parts, scheduled: Tensor, factor: Tensor) -> list[Any]:
