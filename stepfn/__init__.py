@@ -1,6 +1,6 @@
 """Functional, composable training steps for PyTorch."""
 
-from . import backends
+from . import backends, testing
 from .checkpoint import save
 from .counts import count_tokens
 from .early_stopping import EarlyStopping
@@ -34,4 +34,5 @@ __all__ = [
     "mean_loss",
     "sam",
     "save",
+    "testing",
 ]
