@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
+import re
 from functools import partial
 from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
@@ -85,9 +86,9 @@ def assert_updates(
         updates: How many to make. One is too few after a warm-up from 0, or behind a layer that starts at 0.
     """
     still = _frozen_names(model, one_or_many("frozen", frozen, str, "pass names of parameters or submodules"))
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise StepError("model= has lazy parameters, with no values to compare. Run a forward pass first.")
     with _undone(step, model) as state:
-        if any(map(nn.parameter.is_lazy, model.parameters())):
-            raise StepError("model= has lazy parameters, with no values to compare. Run a forward pass first.")
         before = _weights(model)
         outputs = list(_train(step, [batch], updates))
         after = _weights(model)
@@ -158,10 +159,10 @@ def assert_accumulates(
     measure = partial(_window_of, model, {"loss_fn": loss_fn, "count_fn": count_fn, "grad_rule": grad_rule})
     with contextlib.nullcontext() if training else eval_mode(model):
         whole, accumulated = measure([batch]), measure(parts)
-    counted = "count_fn is None, so each part weighs as much as it has rows. " if count_fn is None else ""
+    counted = " count_fn is None, so each weighs as much as it has rows." if count_fn is None else ""
     heading = (
-        f"Accumulating {len(parts)} parts differs from the joined batch. {counted}count_fn must return how many items "
-        "the loss is the mean of, and no item's loss may depend on the rest of its batch:"
+        f"Accumulating {len(parts)} parts differs from the joined batch.{counted}\n"
+        "count_fn must return how many items the loss is the mean of, and no item's loss may depend on the others:"
     )
     _fail_on(differences(accumulated, whole), heading)
 
@@ -213,7 +214,8 @@ def assert_no_recompile(step: Step) -> Iterator[None]:
         if line in lines:
             lines.remove(line)
     faults = [line for line in lines if "; recompiled because" in line or line.startswith(GAVE_UP)]
-    _fail_on(faults, "The step recompiled, or stopped compiling:")
+    untimed = [re.sub(r" in [\d.]+ s;", ";", line) for line in faults]  # so that a failure reads the same every time
+    _fail_on(untimed, "The step recompiled, or stopped compiling:")
     if not compiled:
         raise AssertionError(
             "The step has compiled nothing, so the block shows nothing about recompiles. Call it more often, or "
@@ -248,10 +250,13 @@ def _train(step: TrainStep, batches: Sequence[Any], updates: int) -> Iterator[St
 
 def _trajectory(step: TrainStep, batches: Sequence[Any], updates: int) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     """What each call reported, and the model's state at the end."""
-    calls = [
-        {"loss": output.loss, "grad_norm": output.grad_norm, "closed_window": torch.tensor(output.closed_window)}
-        for output in _train(step, batches, updates)
-    ]
+    calls, applied = [], False
+    for output in _train(step, batches, updates):
+        closed = torch.tensor(output.closed_window)
+        calls.append({"loss": output.loss, "grad_norm": output.grad_norm, "closed_window": closed})
+        applied = applied or (output.closed_window and not output.skipped)
+    if not applied:  # two steps that do nothing would agree
+        raise AssertionError(f"On these batches, every update was skipped as empty or not finite by {step!r}.")
     return calls, step.state_dict()["model"]
 
 

@@ -273,6 +273,11 @@ def test_agree_uses_every_batch_and_gives_each_step_its_own_copy():
     assert "at call 7, " in failure(assert_agree, eager_step(mlp()), clamped, [*batches(6), outlier])
 
 
+@expects_skips
+def test_agree_does_not_pass_on_two_steps_that_skip_everything():
+    assert "every update was skipped" in failure(assert_agree, eager_step(mlp()), eager_step(mlp()), [poisoned()])
+
+
 @needs_xla
 @pytest.mark.parametrize("compile", [False, "auto"])
 def test_cpu_and_xla_agree_unless_the_loss_depends_on_the_device(compile):
@@ -396,6 +401,7 @@ def test_accumulates_keeps_gradients_modes_and_unsaved_buffers():
 MISUSES = {
     "names='after_backward'": lambda step, model: record_events("after_backward"),
     "frozen='body'": lambda step, model: assert_updates(step, model, batch(), frozen="body"),
+    "lazy parameters": lambda step, model: assert_updates(step, nn.LazyLinear(3), batch()),
     "updates=0": lambda step, model: assert_updates(step, model, batch(), updates=0),
     "model=": lambda step, model: assert_updates(step, batch(), model),
     "step=.*make_train_step": lambda step, model: assert_overfits(EAGER.eval_step(model), batch()),
