@@ -1,5 +1,7 @@
 """`nox` checks everything. Each session installs what it needs into an environment of its own."""
 
+import shutil
+import tempfile
 from pathlib import Path
 
 import nox
@@ -8,15 +10,21 @@ nox.options.sessions = ["cpu", "xla", "ipu"]
 nox.options.error_on_missing_interpreters = True
 nox.options.default_venv_backend = "venv"  # virtualenv no longer makes Python 3.8 environments
 
+ROOT = Path(__file__).resolve().parent
+TORCH = "torch==2.13.0"
+QUICK_NOTEBOOKS = ["notebooks/quick_start.ipynb", "notebooks/unit_testing.ipynb"]
+XLA_NOTEBOOK = "notebooks/xla.ipynb"
+
 
 @nox.session
 def cpu(session):
-    """Lint, types, the tests and the demo. `nox -s cpu -- --all-kernels` generates real code in every test."""
-    session.install("torch==2.13.0", "-e", ".[demo,test,lint]")
+    """Lint, types, the tests and the quick notebooks. `nox -s cpu -- --all-kernels` generates code in every test."""
+    session.install(TORCH, "-e", ".[demo,test,lint,ecosystem,notebooks]")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
-    session.run("mypy", "--strict", "stepfn")
-    session.run("pytest", *session.posargs)
+    session.run("mypy", "--strict", "stepfn", "tests/typed_script.py")
+    session.run("pytest", *session.posargs, env={"STEPFN_REQUIRE_ECOSYSTEM": "1"})
+    session.run("python", "notebooks/run.py", *QUICK_NOTEBOOKS)
 
 
 @nox.session(python="3.11")
@@ -34,15 +42,52 @@ def ipu(session):
 
 
 @nox.session
-@nox.parametrize("torch", ["torch==2.9.0", "torch==2.13.0", "torch"], ids=["2.9", "2.13", "newest"])
+@nox.parametrize("torch", ["torch==2.9.0", TORCH, "torch"], ids=["2.9", "2.13", "newest"])
 def versions(session, torch):
     """The contract suite on the oldest, the pinned and the newest torch that compile."""
     session.install(torch, "-e", ".[test]")
     session.run("pytest", "tests/contract", *session.posargs)
 
 
-@nox.session
+@nox.session(tags=["notebooks"])
 def notebooks(session):
-    """Run the notebooks, and save them with their outputs."""
-    session.install("torch==2.13.0", "-e", ".[demo]", "matplotlib", "nbclient", "ipykernel")
-    session.run("jupyter", "execute", "--inplace", *sorted(Path("notebooks").glob("*.ipynb")))
+    """Run the notebooks that need no XLA, and save them with their outputs. `nox -t notebooks` runs them all."""
+    session.install(TORCH, "-e", ".[notebooks]")
+    paths = sorted(set(Path("notebooks").glob("*.ipynb")) - {Path(XLA_NOTEBOOK)})
+    session.run("python", "notebooks/run.py", "--save", *(session.posargs or paths))
+
+
+@nox.session(python="3.11", tags=["notebooks"])
+def notebooks_xla(session):
+    """Run the XLA notebook on torch_xla's CPU device, and save it with its outputs."""
+    session.install("-e", ".[xla,notebooks]")
+    session.run("python", "notebooks/run.py", "--save", XLA_NOTEBOOK, env={"PJRT_DEVICE": "CPU"})
+
+
+@nox.session
+@nox.parametrize("source", ["wheel", "sdist", "git"], ids=["wheel", "sdist", "git"])
+def package(session, source):
+    """Install a wheel, an sdist or the latest commit's git URL into a clean environment outside the checkout."""
+    with tempfile.TemporaryDirectory() as home, session.chdir(home):
+        url = f"git+{ROOT.as_uri()}"
+        if source != "git":
+            session.install("build")
+            session.run("python", "-m", "build", f"--{source}", "--outdir", "dist", ROOT)
+            url = next(Path(home, "dist").glob("stepfn-*")).as_uri()
+        use_installed(session, url, Path(home))
+
+
+def use_installed(session, url, home):
+    """What a new user does: install, run the demo, and type-check and run a script."""
+
+    def python(*args):
+        # With PYTHONPATH set, the checkout could stand in for a file that the package lacks.
+        session.run(home / "venv/bin/python", *args, external=True, env={"PYTHONPATH": None, "MYPYPATH": None})
+
+    session.run("python", "-m", "venv", home / "venv")
+    python("-m", "pip", "install", "--quiet", TORCH, f"stepfn[demo] @ {url}")
+    python("-m", "stepfn", "demo")
+    python("-m", "pip", "install", "--quiet", "mypy")
+    script = shutil.copy(ROOT / "tests/typed_script.py", home)
+    python("-m", "mypy", "--strict", script)
+    python(script)

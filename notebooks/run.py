@@ -1,0 +1,25 @@
+"""Run notebooks in this environment. `--save` writes them back with their outputs."""
+
+import argparse
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+
+
+def run(path: Path, save: bool) -> None:
+    notebook = nbformat.read(path, as_version=4)
+    # Timestamps would change every cell of a saved file at every run.
+    NotebookClient(notebook, timeout=900, record_timing=False, coalesce_streams=True).execute(cwd=path.parent)
+    if save:
+        nbformat.write(notebook, path)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("notebooks", nargs="+", type=Path)
+    parser.add_argument("--save", action="store_true")
+    arguments = parser.parse_args()
+    for path in arguments.notebooks:
+        print(f"Running {path}", flush=True)
+        run(path, arguments.save)
