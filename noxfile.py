@@ -85,9 +85,10 @@ def use_installed(session, url, home):
         session.run(home / "venv/bin/python", *args, external=True, env={"PYTHONPATH": None, "MYPYPATH": None})
 
     session.run("python", "-m", "venv", home / "venv")
-    python("-m", "pip", "install", "--quiet", TORCH, f"stepfn[demo] @ {url}")
+    python("-m", "pip", "install", "--quiet", TORCH, url)  # older pips refuse `stepfn[demo] @ git+file:///...`
+    python("-c", "import stepfn")
+    python("-m", "pip", "install", "--quiet", "stepfn[demo]", "mypy")
     python("-m", "stepfn", "demo")
-    python("-m", "pip", "install", "--quiet", "mypy")
     script = shutil.copy(ROOT / "tests/typed_script.py", home)
     python("-m", "mypy", "--strict", script)
     python(script)
