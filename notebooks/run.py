@@ -1,6 +1,7 @@
 """Run notebooks in this environment. `--save` writes them back with their outputs."""
 
 import argparse
+import sys
 from pathlib import Path
 
 import nbformat
@@ -11,8 +12,17 @@ def run(path: Path, save: bool) -> None:
     notebook = nbformat.read(path, as_version=4)
     # Timestamps would change every cell of a saved file at every run.
     NotebookClient(notebook, timeout=900, record_timing=False, coalesce_streams=True).execute(cwd=path.parent)
+    move_logs_to_terminal(notebook)
     if save:
         nbformat.write(notebook, path)
+
+
+def move_logs_to_terminal(notebook: nbformat.NotebookNode) -> None:
+    """What goes to stderr has this machine's paths and clock in it, so it is shown and not saved."""
+    for cell in notebook.cells:
+        for log in [output for output in cell.get("outputs", ()) if output.get("name") == "stderr"]:
+            sys.stderr.write(log.text)
+            cell.outputs.remove(log)
 
 
 if __name__ == "__main__":

@@ -178,4 +178,4 @@ def test_a_notebook_is_saved_from_one_clean_run(path):
     outputs = [output for cell in cells for output in cell["outputs"]]
     assert any("image/png" in output.get("data", {}) for output in outputs)
     text = "".join(line for item in outputs for line in item.get("text") or item["data"]["text/plain"])
-    assert not re.findall(r"(?:^|\s)/\w+/\S+|\d s\b|it/s", text), "paths and timings belong to one machine"
+    assert not re.findall(r"(?<!\w)/\w+/\S+|\d s\b|it/s", text), "paths and timings belong to one machine"
