@@ -78,6 +78,8 @@ def decode(
 def copied_to(device: torch.device | str, tree: Any) -> Any:
     def copied(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
+            if torch.nn.parameter.is_lazy(leaf):
+                raise StepError("The model has lazy modules with no weights yet. Run a forward pass before saving.")
             return leaf.detach().to(device, copy=True)
         # A schedule written with numpy leaves its scalars about, which a safe load refuses.
         return leaf.item() if type(leaf).__module__ == "numpy" and leaf.ndim == 0 else copy.deepcopy(leaf)

@@ -18,11 +18,11 @@ class Report:
         self._log = (lambda *_: None) if quiet else logger.log
         self.compiled: list[str] = []
         self._declined: dict[str, str] = {}
-        self._remarks: list[str] = []
+        self._remarks: dict[str, None] = {}
         self._busy = False
 
     def remark(self, text: str) -> None:
-        self._remarks.append(text)
+        self._remarks[text] = None
 
     def decline(self, part: str, reason: str) -> None:
         """Say that `part` runs eagerly, once for each reason."""

@@ -24,7 +24,7 @@ UNAVAILABLE = {
 }
 os.environ.setdefault("PJRT_DEVICE", "CPU")  # left unset, torch_xla goes looking for a TPU
 if UNAVAILABLE["xla"] is None:
-    importlib.import_module("torch_xla")  # before any backward pass
+    importlib.import_module("torch_xla").device()  # before any backward pass
 
 
 def pytest_addoption(parser):
@@ -63,6 +63,21 @@ def any_setup(request):
 @pytest.fixture(params=setups(["auto"]))
 def compiled(request):
     return request.param
+
+
+@pytest.fixture
+def cpu():
+    """The default compile mode on the CPU, for what only the CPU does."""
+    if not CAN_COMPILE:
+        pytest.skip("compiling needs torch 2.9")
+    return Setup("cpu", "auto")
+
+
+@pytest.fixture
+def two_threads():
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(params=setups([False]))

@@ -55,6 +55,11 @@ def mlp():
     return nn.Sequential(nn.Linear(5, 6), nn.Tanh(), nn.Linear(6, 3))
 
 
+def deep_mlp():
+    """Enough parameter tensors that the CPU compiles their update once for all."""
+    return nn.Sequential(nn.Linear(5, 6), *(nn.Sequential(nn.Tanh(), nn.Linear(6, 6)) for _ in range(8)))
+
+
 def with_batch_norm(**options):
     return nn.Sequential(nn.Linear(5, 6, bias=False), nn.BatchNorm1d(6, **options), nn.Tanh(), nn.Linear(6, 3))
 

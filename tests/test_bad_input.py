@@ -126,6 +126,12 @@ def test_a_foreign_parameter_added_later():
         step(*batch())
 
 
+def test_saving_before_lazy_modules_have_weights():
+    model = torch.nn.LazyLinear(3)
+    with pytest.raises(StepError, match="lazy modules"):
+        make_train_step(model, sgd(model), loss_fn=cross_entropy).state_dict()
+
+
 def test_count_tokens_says_where_it_looked():
     with pytest.raises(StepError, match="key='labels'"):
         count_tokens()(*batch())

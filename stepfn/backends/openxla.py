@@ -105,8 +105,8 @@ def _check_autograd(device: torch.device) -> None:
             torch.zeros((), device=device, requires_grad=True).neg().backward()
         except RuntimeError as error:
             raise StepError(
-                "This process ran a backward pass before torch_xla was loaded, so autograd does not know the XLA "
-                "device. Put `import torch_xla` at the top of the script."
+                "This process ran a backward pass before XLA's runtime started, so autograd does not know the XLA "
+                "device. Call `torch_xla.device()` at the top of the script, or build this step first."
             ) from error
 
 

@@ -131,8 +131,6 @@ def _differentiate(
     module: fx.GraphModule, slots: Slots, inputs: list[Any], params: list[Tensor], scale: Tensor | None
 ) -> tuple[list[Any], Gradients]:
     inputs = [value if slot is None else params[slot] for value, slot in zip(inputs, slots)]
-    if any("checkpoint" in str(node.target) for node in module.graph.nodes if node.op == "call_function"):
-        raise NotImplementedError("one graph would keep the activations that checkpointing is meant to drop")
     outputs = module(*inputs)
     loss = outputs[0]
     trained = [params[slot] for slot in sorted({slot for slot in slots if slot is not None})]

@@ -39,6 +39,7 @@ WHOLE_STEP = "the whole step (forward, backward and update)"
 GRADIENT = "forward and backward"
 UPDATE = "the update"
 FORWARD = "the forward pass"
+MANY_TENSORS = "The update is apart from backward, since that compiles sooner for this many parameters."
 
 # The loss graph's outputs, and what else a program made.
 Ran = tuple[list[Any], Any]
@@ -79,7 +80,9 @@ class Captured:
 
     def train(self, batch: Batch, recipe: Recipe, owned: Owned, health: Health, closing: Closing | None) -> Pass | None:
         rule = None
-        closing = None if self._has_many_tensors(owned) else closing
+        if closing is not None and self._has_many_tensors(owned):
+            self._report.remark(MANY_TENSORS)
+            closing = None
         if closing is not None and recipe.grad_rule is not None:
             self._rules = self._rules or RuleGraphs(recipe.grad_rule, self._report)
             rule = self._rules.current(owned)

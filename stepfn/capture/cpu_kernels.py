@@ -74,7 +74,7 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _tanh(tensor: Tensor) -> Any:
-    """A quarter of the library's time, and exact to several more digits than a 16-bit result holds."""
+    """Half of the library's time, and exact to several more digits than a 16-bit result holds."""
     if tensor.dtype not in (torch.bfloat16, torch.float16):
         return NotImplemented
     wide = tensor.float()

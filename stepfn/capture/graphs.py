@@ -8,6 +8,7 @@ from typing import Any, Mapping, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch._C import _len_torch_dispatch_stack
 from torch.nn.modules.module import _has_any_global_hook
 
 from .. import buffers
@@ -102,6 +103,9 @@ class LossGraphs:
         nodes = list(graph.module.graph.nodes)
         if any(getattr(node.target, "__name__", node.target) in ("set_", "shallow_copy_data_") for node in nodes):
             return "it assigns to a tensor's `.data`; use `.data.copy_(...)`"
+        checkpoints = any("checkpoint" in str(node.target) for node in nodes if node.op == "call_function")
+        if checkpoints and torch.is_grad_enabled():  # Dynamo's version would recompute with other dropout masks
+            return "one graph would keep the activations that checkpointing is meant to drop"
         encoders = [module for module in self._forward.model.modules() if isinstance(module, nn.TransformerEncoder)]
         drops_padding = any(encoder.use_nested_tensor and not encoder.training for encoder in encoders)
         if drops_padding and any(re.search("key_padding_mask|_canonical_mask", lines) for lines in graph.source):
@@ -146,4 +150,4 @@ def _weights_in(aux: Any) -> list[Tensor]:
 
 def _is_watched() -> bool:
     """Whether a debugger or a profiler follows the operations or all modules, which Dynamo's guards do not notice."""
-    return bool(torch.is_anomaly_enabled() or torch._C._len_torch_dispatch_stack() or _has_any_global_hook())
+    return bool(torch.is_anomaly_enabled() or _len_torch_dispatch_stack() or _has_any_global_hook())

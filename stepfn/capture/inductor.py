@@ -6,6 +6,7 @@ from typing import Any, Sequence
 
 import torch
 from torch import Tensor, fx
+from torch._C import _set_grad_enabled
 from torch._functorch import config as functorch_config
 from torch._functorch.compile_utils import fx_graph_cse
 from torch._inductor import config as inductor_config
@@ -85,10 +86,10 @@ def _signature(module: fx.GraphModule) -> tuple[int, int]:
 def _without_autograd(compiled: Compiled) -> Compiled:
     def run(values: list[Any]) -> Sequence[Any]:
         enabled = torch.is_grad_enabled()
-        torch._C._set_grad_enabled(False)
+        _set_grad_enabled(False)
         try:
             return compiled(values)
         finally:
-            torch._C._set_grad_enabled(enabled)
+            _set_grad_enabled(enabled)
 
     return run

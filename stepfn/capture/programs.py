@@ -6,6 +6,7 @@ from typing import Any, Callable, Hashable, NamedTuple, Protocol, Sequence
 
 import torch
 from torch import Tensor, fx
+from torch._C import _increment_version
 from torch._C._dynamo.guards import TensorGuards
 
 from ..report import Report, first_line, logger
@@ -85,11 +86,11 @@ class Programs:
 
     def _build(self, part: str, inputs: Sequence[Any], state: list[Tensor], call: Call) -> Program:
         self._attempts += 1
-        state_fits: Callable[..., bool] = _always
+        state_fits: Callable[..., bool] = always
         again = part in self._parts_compiled
         cause = "the optimizer, the sizes or the set of gradients changed" if again else self._cause
         try:
-            state_fits = TensorGuards(*state, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+            state_fits = guard(state)
             gradients = torch.is_grad_enabled()
             with self._report.compiling(part, cause), torch.inference_mode(False), torch.set_grad_enabled(gradients):
                 traced = trace(call, inputs, self._examples, state, self._compiler.rewrites())
@@ -106,7 +107,12 @@ class Programs:
         return program
 
 
-def _always(*state: Tensor) -> bool:
+def guard(tensors: list[Tensor]) -> Callable[..., bool]:
+    """Tells whether other tensors have the same types, sizes and strides."""
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def always(*state: Tensor) -> bool:
     return True
 
 
@@ -118,7 +124,7 @@ def _bind(traced: Trace, compiled: Compiled) -> Callable[[list[Any]], Any]:
         nonlocal shared
         outputs = list(compiled([values[index] for index in used]))
         if written:  # so that autograd notices, as it does after an eager update
-            torch._C._increment_version([values[index] for index in written])
+            _increment_version([values[index] for index in written])
         if shared is None:
             shared = _sharing_memory(outputs, values)
         for index in shared:

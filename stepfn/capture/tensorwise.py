@@ -11,7 +11,7 @@ from typing import Any, Callable, Hashable, Iterator, NamedTuple
 import optree
 import torch
 from torch import Tensor, optim
-from torch._C._dynamo.guards import TensorGuards
+from torch._C import _increment_version
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -21,7 +21,7 @@ from ..skips import Health
 from ..update import Outcome, Policy, apply_update, clip_factor, norm_of
 from ..window import Mean
 from .optimizers import SCHEDULED, Layout, traced_step
-from .programs import Compiled, GraphCompiler
+from .programs import Compiled, GraphCompiler, always, guard
 from .tracing import Call, NotYet, trace
 
 PART = "the update"
@@ -66,22 +66,23 @@ class TensorwiseUpdate:
         """The jobs for `update`, if the update can be made this way. `key` and `tensors` say when they hold."""
         plan = self._plan
         if plan is None or plan.key != key or not plan.fits(*tensors):
-            fits = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-            plan = self._plan = _Plan(key, fits, self._jobs(layout, parts))
+            plan = self._plan = self._make_plan(key, layout, parts, tensors)
         return plan.jobs
 
-    def _jobs(self, layout: Layout, parts: Parts) -> list[_Job] | None:
+    def _make_plan(self, key: Hashable, layout: Layout, parts: Parts, tensors: list[Tensor]) -> _Plan:
         members = [item for item in enumerate(_groups(layout)) if parts.grads[item[0]] is not None]
         # Largest first, since the compiler decides by the first length whether to use threads.
         members.sort(key=lambda member: -parts.params[member[0]].numel())
+        fits: Callable[..., bool] = always
         try:
-            return [self._job(index, group, span, parts) for index, (group, span) in members]
+            fits = guard(tensors)
+            return _Plan(key, fits, [self._job(index, group, span, parts) for index, (group, span) in members])
         except NotYet:
-            return None
+            pass
         except Exception as error:
             logger.debug("Compiling the update failed", exc_info=True)
             self._report.decline(PART, first_line(error))
-            return None
+        return _Plan(key, fits, None)
 
     def _job(self, index: int, group: Layout, span: tuple[int, int], parts: Parts) -> _Job:
         param, state = parts.params[index], parts.states[index]
@@ -132,7 +133,7 @@ def update(
         if skipped is None or not skipped:
             for job in jobs:
                 job.kernel(_arguments(job, parts, settings[job.settings], factor))
-            torch._C._increment_version(list(grads))
+            _increment_version(list(grads))
 
     return apply_update(mean, health, policy._replace(clip_norm=None), optimize, tainted, norm)
 

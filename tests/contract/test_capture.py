@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import sys
 import time
 import types
 from functools import partial
@@ -24,10 +25,12 @@ from ..harness import (
     batches,
     compiles,
     cross_entropy,
+    deep_mlp,
     mlp,
     sgd,
     state_of,
     with_batch_norm,
+    with_dropout,
 )
 
 
@@ -76,13 +79,13 @@ def test_compile_true_refuses_a_graph_break_and_changes_nothing(compiled):
     assert_identical(state_of(model), before)
 
 
-class Recurrent(nn.Module):
+class Packed(nn.Module):
     def __init__(self):
         super().__init__()
         self.lstm = nn.LSTM(1, 3, batch_first=True)
 
     def forward(self, x):
-        return self.lstm(x.unsqueeze(-1))[0][:, -1]
+        return self.lstm(nn.utils.rnn.pack_sequence(x.unsqueeze(-1).unbind()))[1][0][0]
 
 
 class Sparse(nn.Embedding):
@@ -95,7 +98,7 @@ class Sparse(nn.Embedding):
 
 class Checkpointed(nn.Sequential):
     def __init__(self):
-        super().__init__(*mlp())
+        super().__init__(*with_dropout())
 
     def forward(self, x):
         return checkpoint(super().forward, x, use_reentrant=False)
@@ -111,7 +114,7 @@ class Signed(torch.optim.SGD):
 @pytest.mark.parametrize(
     ("model", "optimizer", "reason"),
     [
-        (Recurrent, sgd, "LSTM"),
+        (Packed, sgd, "LSTM"),
         (Sparse, lambda model: torch.optim.SGD(model.parameters(), 0.1), "sparse"),
         (Checkpointed, sgd, "checkpoint"),
         (mlp, lambda model: Signed(model.parameters(), 0.01), "Signed"),
@@ -122,6 +125,8 @@ class Signed(torch.optim.SGD):
 def test_what_cannot_be_captured_says_why_once(setup, caplog, model, optimizer, reason):
     if model in (Sparse, Checkpointed):
         setup.skip_on_xla("sparse tensors or torch.utils.checkpoint")
+    if model is Checkpointed and not setup.on_cpu:
+        pytest.skip("the hand-written loop draws its dropout masks on the CPU")
     twins = Twins(setup, model, optimizer, accumulate=2, steps_down=True)
     twins.train(batches(10))
     assert [reason in message for message in said(caplog)] == ([True] if setup.compile else [])
@@ -156,6 +161,25 @@ def test_a_machine_that_cannot_compile_trains_eagerly(compiled, caplog, monkeypa
     assert (len(said(caplog)), compiles(twins.step)) == (1, [])
     with pytest.raises(StepError, match="compile=True"):
         Twins(compiled._replace(compile=True)).train(batches(1))
+
+
+@pytest.mark.parametrize("model", [with_batch_norm, deep_mlp])
+@pytest.mark.parametrize(
+    "name", ["programs.TensorGuards", "tracing.make_fx", "frontend.InstructionTranslator", "frontend.dynamo_config"]
+)
+def test_a_private_api_that_has_changed_steps_down(cpu, caplog, monkeypatch, model, name):
+    monkeypatch.setattr(f"stepfn.capture.{name}", lambda: None)
+    Twins(cpu, model, steps_down=True).train(batches(5))
+    assert said(caplog)
+
+
+def test_a_private_api_that_has_gone_steps_down(cpu, caplog, monkeypatch):
+    for module in ("captured", "graphs"):
+        monkeypatch.delitem(sys.modules, f"stepfn.capture.{module}", raising=False)
+    monkeypatch.delattr("torch.nn.modules.module._has_any_global_hook")
+    Twins(cpu, steps_down=True).train(batches(5))
+    (message,) = said(caplog)
+    assert "_has_any_global_hook" in message
 
 
 def test_a_short_last_batch_costs_no_compile(compiled):
@@ -238,13 +262,6 @@ def test_the_users_errors_pass_through_and_compiling_goes_on(any_setup, before):
     twins.train(batches(4))
     if any_setup.compile:
         assert_wholly_compiled(twins.step)
-
-
-@pytest.fixture
-def two_threads():
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(1)
 
 
 @pytest.mark.kernels

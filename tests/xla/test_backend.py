@@ -106,7 +106,9 @@ print(torch_xla._XLAC._get_xla_sharding_spec(stepfn.backends.xla(mesh).batch_pla
 
 def test_a_backward_pass_before_torch_xla_loads_is_explained():
     script = "import torch, stepfn; torch.ones(1, requires_grad=True).neg().backward(); stepfn.backends.xla()"
-    assert "Put `import torch_xla` at the top" in run_script(script).stderr
+    assert "Call `torch_xla.device()` at the top" in run_script(script).stderr
+    mended = run_script(f"import torch_xla; torch_xla.device(); {script}")
+    assert mended.returncode == 0, mended.stderr
 
 
 def test_what_xla_cannot_take_is_refused_before_the_move():

@@ -1,0 +1,111 @@
+"""Layers for which the CPU's compiled step has a form of its own, against torch's."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import stepfn
+
+from ..harness import Twins, assert_close, assert_wholly_compiled, batches, compiles, cross_entropy, sgd
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind, **options):
+        super().__init__()
+        self.layer = kind(2, 4, **options)
+        self.head = nn.Linear((options.get("proj_size") or 4) * (1 + self.layer.bidirectional), 3)
+
+    def forward(self, x):
+        outputs, final = self.layer(x if self.layer.batch_first else x.transpose(0, 1))
+        final = final[1] if isinstance(final, tuple) else final
+        return self.head(outputs.mean(int(self.layer.batch_first))) * (1 + final.mean())
+
+
+def sequences(lengths):
+    return [(torch.randn(5, length, 2), torch.randint(3, (5,))) for length in lengths]
+
+
+RECURRENT = {
+    "lstm": lambda: Recurrent(nn.LSTM, num_layers=2, dropout=0.3, batch_first=True),
+    "projected": lambda: Recurrent(nn.LSTM, proj_size=2, bidirectional=True),
+    "gru": lambda: Recurrent(nn.GRU, bidirectional=True, batch_first=True),
+    "tanh": lambda: Recurrent(nn.RNN, bias=False),
+    "relu": lambda: Recurrent(nn.RNN, nonlinearity="relu", num_layers=2),
+}
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize("name", [pytest.param("lstm", marks=pytest.mark.kernels), *list(RECURRENT)[1:]])
+def test_recurrent_layers_compile_for_any_length(cpu, name):
+    twins = Twins(cpu, RECURRENT[name])
+    twins.train(sequences([4, 4, 4, 4, 2, 3, 5, 6, 7, 9]))
+    assert_wholly_compiled(twins.step)
+    assert len(compiles(twins.step)) == 2
+
+
+def test_a_recurrent_layer_in_evaluation(cpu):
+    model = RECURRENT["lstm"]()
+    evaluate = cpu.eval_step(model)
+    for args in sequences([4] * 4):
+        assert_close(evaluate(*args).loss, cross_entropy(model.eval(), *args))
+    assert "Compiled the forward pass" in evaluate.explain()
+
+
+def test_a_recurrent_layers_dropout_is_shared_by_a_rules_passes(cpu):
+    twins = Twins(cpu, RECURRENT["lstm"], grad_rule=lambda params, grads, grad_at: grad_at(params))
+    twins.train(sequences([4] * 6))
+    assert compiles(twins.step)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({"kernel_size": 3, "stride": 2, "padding": 1}, marks=pytest.mark.kernels),
+        {"kernel_size": (3, 1), "stride": (1, 3), "padding": (0, 1), "bias": False},
+        {"kernel_size": 1, "stride": 2},
+        {"kernel_size": 2, "dilation": 2},
+        {"kernel_size": 3, "groups": 2},
+    ],
+    ids=["strided", "oblong", "pointwise", "dilated", "grouped"],
+)
+def test_pooling_then_a_convolution_over_few_positions(cpu, options):
+    def model():
+        stem = nn.Conv2d(2, 4, 3), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+        return nn.Sequential(*stem, nn.Conv2d(4, 32, **options), nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+    twins = Twins(cpu, model)
+    twins.train([(torch.randn(3, 2, 9, 11), torch.randint(32, (3,))) for _ in range(5)])
+    assert_wholly_compiled(twins.step)
+
+
+@pytest.mark.kernels
+def test_gradients_are_laid_out_as_a_fused_optimizer_expects(cpu):
+    class Fused(torch.optim.AdamW):
+        """A subclass, so that its own kernel runs."""
+
+    def model():
+        return nn.Sequential(nn.Conv2d(3, 4, 3), nn.Tanh(), nn.Conv2d(4, 5, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+    twins = Twins(cpu, model, lambda model: Fused(model.parameters(), 0.01, fused=True), steps_down=True)
+    twins.train([(torch.randn(4, 3, 8, 8), torch.randint(5, (4,))) for _ in range(5)])
+    assert "Compiled forward and backward" in twins.step.explain()
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_tanh_of_every_16_bit_number_is_within_one_rounding(cpu, dtype):
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    evaluate = stepfn.make_eval_step(nn.Tanh(), loss_fn=lambda model, x: (x[0].float(), model(x)), compile=True)
+    info = torch.finfo(dtype)
+    torch.testing.assert_close(evaluate(values).aux, values.tanh(), rtol=info.eps, atol=info.tiny, equal_nan=True)
+
+
+@pytest.mark.parametrize("rate", [1e-9, 0.1, 0.5, 0.999])
+def test_dropout_draws_torchs_masks(cpu, rate):
+    def loss_fn(model, x, y):
+        return F.cross_entropy(F.dropout(model(x), rate), y)
+
+    twins = Twins(cpu, lambda: nn.Linear(5, 300), sgd, loss_fn, clip_norm=1.0, tolerance=1e-4)
+    twins.train(batches(5))
+    assert_wholly_compiled(twins.step)
