@@ -57,7 +57,7 @@ class _Recurrence(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        # The saved tensors are passed so that the compiler does not reuse their memory.
+        # The results are passed so that the compiler does not reuse their memory.
         return None, *_backward_op(context.handle, list(grads), list(context.saved_tensors))
 
 
@@ -74,7 +74,8 @@ def _with_autograd(function: Any) -> Any:
 @_with_autograd
 def _forward(inputs: Tensor, rest: list[Tensor], kind: str, differentiated: bool, *settings: Any) -> list[Tensor]:
     biased, layers, dropout, bidirectional = settings
-    leaves = [tensor.data.requires_grad_(differentiated) for tensor in (inputs, *rest)]
+    # Copies, since the compiler may reuse an argument's memory and compute it again for the backward pass.
+    leaves = [tensor.data.clone().requires_grad_() if differentiated else tensor.data for tensor in (inputs, *rest)]
     hidden, weights = (leaves[1:3], leaves[3:]) if kind == "lstm" else (leaves[1], leaves[2:])
     with torch.set_grad_enabled(differentiated):
         results = getattr(torch, kind)(leaves[0], hidden, weights, biased, layers, dropout, True, bidirectional, False)
@@ -92,7 +93,8 @@ def _fake_forward(inputs: Tensor, rest: list[Tensor], kind: str, _: bool, *setti
 @_with_autograd
 def _backward(handle: Tensor, grads: list[Tensor], saved: list[Tensor]) -> list[Tensor]:
     # The graph is kept, since the compiler may have merged two equal forward passes.
-    found = torch.autograd.grad(*vars(handle)["graph"], grads, retain_graph=True)
+    results, leaves = vars(handle)["graph"]
+    found = torch.autograd.grad(results, leaves, grads, retain_graph=True)
     # Two biases may get one tensor as their gradient, and the compiler writes over what it takes to be separate.
     return [grad.clone() if grad.ndim == 1 else grad.contiguous() for grad in found]
 

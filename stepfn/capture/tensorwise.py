@@ -8,7 +8,6 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, Callable, Hashable, Iterator, NamedTuple
 
-import optree
 import torch
 from torch import Tensor, optim
 from torch._C import _increment_version
@@ -18,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from ..gradients import Gradients
 from ..report import Report, first_line, logger
 from ..skips import Health
+from ..trees import leaves_of
 from ..update import Outcome, Policy, apply_update, clip_factor, norm_of
 from ..window import Mean
 from .optimizers import SCHEDULED, Layout, traced_step
@@ -156,7 +156,7 @@ def _arguments(job: _Job, parts: Parts, scheduled: Tensor, factor: Tensor) -> li
 
 def _update_one(group: Layout, names: tuple[str, ...], inputs: list[Any]) -> None:
     param, grad, *state, scheduled, factor, _ = inputs
-    traced_step(group, [param], [dict(zip(names, state))], scheduled, {param: grad * factor}, None)
+    traced_step(group, [param], [dict(zip(names, state))], scheduled, {param: (grad * factor).to(grad.dtype)}, None)
 
 
 def _groups(layout: Layout) -> Iterator[tuple[Layout, tuple[int, int]]]:
@@ -164,6 +164,6 @@ def _groups(layout: Layout) -> Iterator[tuple[Layout, tuple[int, int]]]:
     start = 0
     for kind, groups in layout:
         for size, settings in groups:
-            end = start + sum(leaf is SCHEDULED for leaf in optree.tree_leaves(settings))
+            end = start + sum(leaf is SCHEDULED for leaf in leaves_of(settings))
             yield from [(((kind, ((1, settings),)),), (start, end))] * size
             start = end

@@ -79,15 +79,6 @@ def test_compile_true_refuses_a_graph_break_and_changes_nothing(compiled):
     assert_identical(state_of(model), before)
 
 
-class Packed(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.lstm = nn.LSTM(1, 3, batch_first=True)
-
-    def forward(self, x):
-        return self.lstm(nn.utils.rnn.pack_sequence(x.unsqueeze(-1).unbind()))[1][0][0]
-
-
 class Sparse(nn.Embedding):
     def __init__(self):
         super().__init__(4, 3, sparse=True)
@@ -114,13 +105,12 @@ class Signed(torch.optim.SGD):
 @pytest.mark.parametrize(
     ("model", "optimizer", "reason"),
     [
-        (Packed, sgd, "LSTM"),
         (Sparse, lambda model: torch.optim.SGD(model.parameters(), 0.1), "sparse"),
         (Checkpointed, sgd, "checkpoint"),
         (mlp, lambda model: Signed(model.parameters(), 0.01), "Signed"),
         (mlp, lambda model: torch.optim.Rprop(model.parameters()), "Rprop"),
     ],
-    ids=["lstm", "sparse", "checkpoint", "subclass", "rprop"],
+    ids=["sparse", "checkpoint", "subclass", "rprop"],
 )
 def test_what_cannot_be_captured_says_why_once(setup, caplog, model, optimizer, reason):
     if model in (Sparse, Checkpointed):

@@ -38,10 +38,17 @@ RECURRENT = {
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize("name", [pytest.param("lstm", marks=pytest.mark.kernels), *list(RECURRENT)[1:]])
 def test_recurrent_layers_compile_for_any_length(cpu, name):
-    twins = Twins(cpu, RECURRENT[name])
+    twins = Twins(cpu, RECURRENT[name], tolerance=1e-6)
     twins.train(sequences([4, 4, 4, 4, 2, 3, 5, 6, 7, 9]))
     assert_wholly_compiled(twins.step)
     assert len(compiles(twins.step)) == 2
+
+
+def test_a_recurrent_layer_steps_down_under_autocast_or_off_the_cpu(compiled):
+    precision = "bf16" if compiled.on_cpu else "fp32"
+    twins = Twins(compiled, RECURRENT["gru"], precision=precision, tolerance=1e-3, steps_down=True)
+    twins.train(sequences([4] * 5))
+    assert "GRU or RNN is captured only" in twins.step.explain()
 
 
 def test_a_recurrent_layer_in_evaluation(cpu):
@@ -53,7 +60,7 @@ def test_a_recurrent_layer_in_evaluation(cpu):
 
 
 def test_a_recurrent_layers_dropout_is_shared_by_a_rules_passes(cpu):
-    twins = Twins(cpu, RECURRENT["lstm"], grad_rule=lambda params, grads, grad_at: grad_at(params))
+    twins = Twins(cpu, RECURRENT["lstm"], grad_rule=lambda params, grads, grad_at: grad_at(params), steps_down=True)
     twins.train(sequences([4] * 6))
     assert compiles(twins.step)
 

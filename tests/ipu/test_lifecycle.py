@@ -227,7 +227,7 @@ def with_host_moments(state):
     cross_entropy(model, *batch()).backward()
     optimizer.step()
     del state["ipu"]
-    state["optimizers"][0]["state"] = optimizer.state_dict()
+    state["optimizers"] = stepfn.make_train_step(model, optimizer, loss_fn=cross_entropy).state_dict()["optimizers"]
 
 
 @pytest.mark.parametrize(
