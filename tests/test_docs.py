@@ -90,11 +90,10 @@ def test_extragradient_takes_the_gradient_a_step_ahead(setup, rules_page):
     assert not CAPTURES_OPTREE or "Not compiled" not in step.explain()
 
 
-@pytest.mark.parametrize("page", ["reference", "resuming", "testing", "migrating"])
+@pytest.mark.parametrize("page", ["resuming", "testing", "migrating"])
 def test_a_page_runs_from_top_to_bottom(page, tmp_path):
     code = examples(f"docs/{page}.md")
-    if not code:
-        pytest.skip(f"docs/{page}.md has no Python code")
+    assert code
     if not CAN_COMPILE and any("compile=True" in example for example in code):
         pytest.skip("compiling needs torch 2.9")
     names = {**names_a_reader_has(), "path": tmp_path / "run.pt"}
