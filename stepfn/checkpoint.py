@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .distributed import plain_names
+from .distributed import plain_names, share_of
 from .errors import StepError
 from .recipe import Recipe
 
@@ -106,10 +106,10 @@ def load_objects(recipe: Recipe, state: Mapping[str, Any]) -> None:
 def _load_optimizers(recipe: Recipe, state: Mapping[str, Any]) -> None:
     # torch would go on to update the very tensors that it is given.
     for optimizer, saved in zip(recipe.optimizers, copy.deepcopy(state["optimizers"])):
-        optimizer.load_state_dict(saved["state"])
+        _own_part(optimizer).load_state_dict(optimizer, saved["state"])
         for name, inner in _wrapped(optimizer).items():
             inner.load_state_dict(saved["wrapped"][name])
-            if "param_groups" in vars(optimizer):  # loading replaced the list that the two shared
+            if "param_groups" in vars(optimizer) and not share_of(optimizer):  # loading replaced the list they shared
                 optimizer.param_groups = inner.param_groups
     for scheduler, saved in zip(recipe.schedulers, copy.deepcopy(state["schedulers"])):
         scheduler.load_state_dict(saved["state"])
@@ -126,14 +126,20 @@ def misfit(reason: str) -> StepError:
 
 
 def _optimizer_state(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, Any]:
-    state = optimizer.state_dict()
+    state, share = _own_part(optimizer).state_dict(optimizer), share_of(optimizer)
+    kind = " around ".join(type(item).__name__ for item in (optimizer, *_inside(optimizer).values()))
     return {
-        "class": " around ".join(type(item).__name__ for item in (optimizer, *_inside(optimizer).values())),
+        "class": f"{kind}, {share}" if share else kind,
         "parameters": [[names[id(param)] for param in group["params"]] for group in optimizer.param_groups],
         "state": state,
         "entries": _entries(state),
         "wrapped": {name: inner.state_dict() for name, inner in _wrapped(optimizer).items()},
     }
+
+
+def _own_part(optimizer: Optimizer) -> type[Optimizer]:
+    """Whose state dict to use. ZeRO's needs a collective, and the optimizer inside it has this rank's moments."""
+    return Optimizer if share_of(optimizer) else type(optimizer)
 
 
 def _entries(optimizer_state: Mapping[str, Any]) -> int:

@@ -106,7 +106,10 @@ def mean_loss(outputs: Iterable[EvalOutput], across_ranks: bool = True) -> Tenso
         weighted = zeroed_if_empty(Mean(loss, {}, count)).loss * count
         total, items = weighted if total is None else total + weighted, items + count
     if total is None:
-        raise StepError("mean_loss was given no outputs. Check that the loader is not empty, or already used up.")
+        raise StepError(
+            "mean_loss was given no outputs. Check that the loader is not empty, or already used up. With several "
+            "ranks each needs one batch, whose count may be 0."
+        )
     if across_ranks and isinstance(output, _OfOneReplica):
         total, items = sums = [total, total.new_zeros(()) + items]
         output.replicas.sum_(sums)

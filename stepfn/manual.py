@@ -19,7 +19,7 @@ from .losses import Forward, check_model_and_loss, make_forward
 from .optimizers import Owned, check_optimizers, owned_parameters
 from .outputs import detached, detached_tensor
 from .precision import Precision
-from .replicas import Replicas, running
+from .replicas import Replicas
 from .update import clip_, global_norm
 
 
@@ -34,9 +34,8 @@ class Ops:
         hooks: HookLists,
         replicas: Replicas | None,
         call: int,
-        has_backpropagated: bool,
     ) -> None:
-        self.has_backpropagated = has_backpropagated
+        self.in_backward = False
         self.has_averaged = False
         self._averages = True
         self._forward = forward
@@ -52,8 +51,11 @@ class Ops:
         """`loss.backward(**keywords)`, adding only to the `.grad` of the optimizers' parameters, or of `inputs`."""
         if not isinstance(loss, Tensor) or (loss.numel() != 1 and keywords.get("gradient") is None):
             raise bad_argument("loss", loss, "pass a scalar tensor, or `gradient=` with a larger one")
-        (backward_into if self._replicas is None else self._replicas.backward)(loss, self._owned.params, **keywords)
-        self.has_backpropagated = True
+        self.in_backward = True
+        try:
+            (backward_into if self._replicas is None else self._replicas.backward)(loss, self._owned.params, **keywords)
+        finally:
+            self.in_backward = False
         if self._replicas is not None and self._averages:
             self._replicas.average_(self._owned.params)
             self.has_averaged = True
@@ -69,10 +71,6 @@ class Ops:
             raise StepError(
                 f"ops.step has no closure to give {type(optimizer).__name__}. Call its own methods in `fn`, with "
                 "ops.backward for each pass, or use make_train_step."
-            )
-        if self._replicas is not None and not self.has_backpropagated:
-            raise StepError(
-                "ops.step came before any ops.backward, which averages across ranks. Replace `.backward()`."
             )
         if clip_norm is not None:
             clip_norm = check_number("clip_norm", clip_norm, zero_allowed=False)
@@ -134,29 +132,42 @@ class ManualStep(Step):
         self._hooks = hooks
         self._owned = Owned(optimizers, forward.model, self._ranks)
         self._calls = 0
-        self._has_backpropagated = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         self._check_usable()
         self._owned = self._owned.refreshed(self._optimizers, self._forward.model)
         batch = self._place(args, kwargs)
-        ops = Ops(
-            self._forward,
-            self._optimizers,
-            self._owned,
-            self._hooks,
-            self._ranks,
-            self._calls,
-            self._has_backpropagated,
-        )
+        ops = Ops(self._forward, self._optimizers, self._owned, self._hooks, self._ranks, self._calls)
         self._calls += 1
-        with self._backend.eager_context(), running(self._ranks):
+        with self._backend.eager_context(), self._across_ranks(ops):
             result = detached(self._fn(ops, *batch.args, **batch.kwargs))
-        self._has_backpropagated = ops.has_backpropagated
         if self._ranks is not None and ops.has_averaged:
             self._ranks.share_buffers()
         self._backend.barrier()
         return result
+
+    @contextlib.contextmanager
+    def _across_ranks(self, ops: Ops) -> Iterator[None]:
+        def refuse_plain_backward(param: Tensor) -> None:
+            if not ops.in_backward:
+                raise StepError("`.backward()` would not average this model's gradients over ranks. Use ops.backward.")
+
+        with contextlib.ExitStack() as stack:
+            if self._ranks is not None:
+                stack.enter_context(self._ranks.running_manually())
+                for param in [] if self._ranks.sharded else self._owned.params:
+                    stack.enter_context(_after_accumulating(param, refuse_plain_backward))
+            yield
+
+
+def _after_accumulating(param: Tensor, hook: Callable[[Tensor], None]) -> Any:
+    """On a frozen parameter too, which the step's function may unfreeze."""
+    trainable = param.requires_grad
+    if not (trainable or param.is_floating_point()):
+        return contextlib.nullcontext()
+    handle = param.requires_grad_().register_post_accumulate_grad_hook(hook)
+    param.requires_grad_(trainable)
+    return handle
 
 
 def make_manual_step(

@@ -18,7 +18,7 @@ from .hooks import Hook, HookEvent, emit
 from .optimizers import Owned
 from .outputs import detached, detached_tensor
 from .recipe import Recipe
-from .replicas import Replicas
+from .replicas import Place, Replicas
 from .shards import is_sharded
 from .skips import Health
 from .streams import Streams, get_streams, set_streams
@@ -100,12 +100,13 @@ class Passes:
                 so_far = window._replace(mean=mean, micro_batches=index, last_loss=result.loss)
                 self.after_backward(so_far, health, pass_index)
         assert mean is not None
-        return self.settle(mean, window.micro_batches, health)
+        return self.settle(window._replace(mean=mean), health)
 
-    def settle(self, mean: Mean, micro_batches: int, health: Health) -> Mean:
+    def settle(self, window: Window, health: Health) -> Mean:
         """A whole window's mean, reduced across replicas and unscaled."""
+        mean = window.mean
         if self._replicas is not None:
-            mean = self._replicas.average(mean, self.owned.params, micro_batches)
+            mean = self._replicas.average(mean, self.owned.params, Place(window.number, window.micro_batches))
         unscale_(mean.grads, grad_scale(health, self._recipe.policy))
         return mean
 

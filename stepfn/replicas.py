@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from typing import Any, ContextManager, Mapping
+from typing import Any, ContextManager, Mapping, NamedTuple
 
 from torch import Tensor
 
 from .counts import Count, is_zero_on_host
 from .gradients import backward_into, gradients_of
 from .window import Mean
+
+
+class Place(NamedTuple):
+    """How far a rank has come. All must agree on it."""
+
+    window: int
+    micro_batches: int
 
 
 class Replicas(abc.ABC):
@@ -29,12 +36,16 @@ class Replicas(abc.ABC):
         """Replace each `.grad` by its mean over the replicas."""
 
     @abc.abstractmethod
-    def average(self, mean: Mean, params: list[Tensor], micro_batches: int) -> Mean:
+    def average(self, mean: Mean, params: list[Tensor], place: Place) -> Mean:
         """The count-weighted mean of all replicas' windows."""
 
     def running(self) -> ContextManager[None]:
         """Around forward and backward passes."""
         return contextlib.nullcontext()
+
+    def running_manually(self) -> ContextManager[None]:
+        """Around a manual step's function, which may train other models in its own way."""
+        return self.running()
 
     def differentiate(self, loss: Tensor, items: Count, params: list[Tensor], scale: Tensor | None) -> Mean:
         """What one micro-batch adds to the window."""

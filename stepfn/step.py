@@ -179,7 +179,7 @@ class TrainStep(Step):
 
     def _close_window(self, window: Window, aux: Any, routine: bool) -> StepOutput:
         recipe, passes, health = self._recipe, self._passes, self._health
-        mean = passes.settle(window.mean, window.micro_batches, health)
+        mean = passes.settle(window, health)
         window = window._replace(mean=mean)
         pass_indices = itertools.count(1)
 
@@ -191,7 +191,7 @@ class TrainStep(Step):
         captured, outcome = self._compilation.for_update(), None
         if self._closures is not None:
             if captured is not None:
-                self._compilation.report.decline("the update", f"{self._split}")
+                self._compilation.report.decline("the update", _why_closure(recipe))
             with passes.user_code():
                 optimize = partial(self._closures.step, passes.owned.params, mean, replay, edited)
                 outcome = apply_update(mean, health, recipe.policy, optimize, tainted)
@@ -242,12 +242,16 @@ class TrainStep(Step):
         return StepOutput(loss, aux, True, window_loss, grad_norm, skipped)
 
 
+def _why_closure(recipe: Recipe) -> str:
+    return f"{type(recipe.optimizers[0]).__name__} is given a closure"
+
+
 def _why_split(recipe: Recipe) -> str | None:
     """What must run in Python between the last backward and the update."""
     if recipe.hooks.after_backward or recipe.hooks.before_update:
         return "hooks see the gradients in between"
     if recipe.passes_closure:
-        return f"{type(recipe.optimizers[0]).__name__} is given a closure"
+        return _why_closure(recipe)
     if recipe.grad_rule is not None and recipe.policy.accumulate > 1:
         return "the rule replays the window one micro-batch at a time"
     return None

@@ -23,6 +23,8 @@ UNAVAILABLE = {
     "xla": None if importlib.util.find_spec("torch_xla") else "needs torch_xla: run `nox -s xla`",
 }
 os.environ.setdefault("PJRT_DEVICE", "CPU")  # left unset, torch_xla goes looking for a TPU
+# Each cached program holds dozens of memory mappings, and the default of 2,048 can pass Linux's limit and crash.
+os.environ.setdefault("XLA_COMPILATION_CACHE_SIZE", "512")
 if UNAVAILABLE["xla"] is None:
     importlib.import_module("torch_xla").device()  # before any backward pass
 

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..batches import Batch, place
 from ..errors import StepError, bad_argument
-from ..replicas import Replicas
+from ..replicas import Place, Replicas
 from ..trees import leaves_of
 from ..window import Mean, at_least_float32
 from .base import Backend
@@ -128,7 +128,7 @@ class _Processes(Replicas):
         for grad in grads:
             grad.div_(self.size)
 
-    def average(self, mean: Mean, params: list[Tensor], micro_batches: int) -> Mean:
+    def average(self, mean: Mean, params: list[Tensor], place: Place) -> Mean:
         loss = at_least_float32(mean.loss)
         items = mean.items if isinstance(mean.items, Tensor) else loss.new_zeros(()) + mean.items
         trained = [param for param in params if param.requires_grad]

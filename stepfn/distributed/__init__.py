@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Callable
 
 from torch import nn
+from torch.optim import Optimizer
 
 from .. import internals
 from ..errors import StepError
@@ -47,7 +48,14 @@ def plain_names(model: nn.Module) -> Callable[[str], str]:
     return plain
 
 
-def _kinds(module: nn.Module) -> set[str]:
+def share_of(optimizer: Optimizer) -> str | None:
+    """Which rank's share of the moments a `ZeroRedundancyOptimizer` holds. `None` for any other optimizer."""
+    if "ZeroRedundancyOptimizer" not in _kinds(optimizer):
+        return None
+    return "rank {rank} of {world_size}".format_map(vars(optimizer))
+
+
+def _kinds(module: object) -> set[str]:
     # By name, since importing these classes takes a second, and not every torch has them.
     bases = type(module).__mro__
     return {kind.__name__ for kind in bases if kind.__module__.startswith(("torch.distributed", "torch.nn.parallel"))}

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, Iterator, Mapping
+from typing import Any, Callable, ContextManager, Iterator, Mapping
 
 import torch
 import torch.distributed as dist
@@ -18,7 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import StepError
 from ..gradients import Gradients, take_gradients
-from ..replicas import Replicas
+from ..replicas import Place, Replicas
+from ..update import norm_of
 from ..window import Mean, at_least_float32
 from .collectives import gathered_sum, in_step, out_of_step
 
@@ -28,6 +29,8 @@ REFUSED = {
     "_delay_all_reduce_params": "delay_all_reduce_named_params; leave that out",
     "_use_python_reducer": "the Python reducer; leave Dynamo's optimize_ddp at its default",
 }
+# Window numbers are compared modulo this prime, so that the sum of their squares is exact in float32.
+WINDOW_MODULUS = 61
 
 
 class Copies(Replicas):
@@ -42,6 +45,7 @@ class Copies(Replicas):
         if len({wrapper.process_group for wrapper in wrappers}) > 1:
             raise StepError("model= has DDP wrappers over different process groups. Build one step for each group.")
         self._wrappers = wrappers
+        self._last_window: int | None = None
         self._group = wrappers[0].process_group
         self.size, self.rank = dist.get_world_size(self._group), dist.get_rank()
         tables = (item for wrapper in wrappers for item in wrapper.modules())
@@ -62,14 +66,25 @@ class Copies(Replicas):
                 "would not agree on it. Wrap the whole model, or leave that parameter out of the optimizer."
             )
 
+    def running(self) -> ContextManager[None]:
+        return self._with_forward(_call_module)
+
+    def running_manually(self) -> ContextManager[None]:
+        original = DistributedDataParallel.forward
+
+        def forward(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return (_call_module if wrapper in self._wrappers else original)(wrapper, *args, **kwargs)
+
+        return self._with_forward(forward)
+
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def _with_forward(self, replacement: Callable[..., Any]) -> Iterator[None]:
         for wrapper in self._wrappers:
             if wrapper.require_forward_param_sync:  # a call outside the step may have armed the reducer
                 wrapper.reducer._reset_state()
                 wrapper.require_forward_param_sync = False
         # On the class, since the loss may reach a subclass's `super().forward`, or another step's wrapper.
-        forward, DistributedDataParallel.forward = DistributedDataParallel.forward, _call_module  # type: ignore[method-assign,assignment]
+        forward, DistributedDataParallel.forward = DistributedDataParallel.forward, replacement  # type: ignore[method-assign]
         try:
             yield
         finally:
@@ -87,36 +102,52 @@ class Copies(Replicas):
 
     def average_(self, params: list[Tensor]) -> None:
         mine = Mean(params[0].new_zeros((), dtype=torch.float32), take_gradients(params), 1)
-        for param, grad in self.average(mine, params, micro_batches=0).grads.items():
+        for param, grad in self.average(mine, params, Place(0, 0)).grads.items():
             param.grad = grad
 
     @torch.no_grad()
-    def average(self, mean: Mean, params: list[Tensor], micro_batches: int) -> Mean:
+    def average(self, mean: Mean, params: list[Tensor], place: Place) -> Mean:
         trained = [param for param in params if param.requires_grad]
         buckets = [item for wrapper in self._wrappers for item in _hooked_buckets(wrapper, trained)]
         apart = self._sparse.union(*(bucket.parameters() for _, bucket in buckets))
         dense = [param for param in trained if param not in apart]
-        notes = [1.0, micro_batches, micro_batches**2, *(param in mean.grads for param in trained)]
+        spoilt = bool(buckets) and not norm_of(list(mean.grads.values())).isfinite()
+        window, length, has = place.window % WINDOW_MODULUS, place.micro_batches, [p in mean.grads for p in trained]
+        notes = [1.0, spoilt, window, window**2, length, length**2, *has]
         flat, views = _packed(mean, dense, notes)
         with in_step():
             dist.all_reduce(flat, group=self._group)
         weighted, notes_summed = flat[: -len(notes)], flat[-len(notes) :].real
         total, used = notes_summed[0].clone(), trained
-        # An accelerator is read only to learn whether another rank has a gradient that this one lacks.
-        if flat.is_cpu or not all(notes[3:]):
-            total, lengths, squares, *users = notes_summed.tolist()
-            if lengths**2 != squares * self.size:
-                raise out_of_step(f"this window has {micro_batches} micro-batches here, and another number elsewhere")
-            used = [param for param, count in zip(trained, users) if count]
+        steady = self._last_window in (place.window, place.window - 1) and all(has) and not buckets
+        self._last_window = place.window
+        if flat.is_cpu or not steady:  # reading would wait for an accelerator
+            total, spoilt, *sums = notes_summed.tolist()
+            self._check_agreement(place, *sums[:4])
+            used = [param for param, users in zip(trained, sums[4:]) if users]
         divisor = torch.where(total > 0, total, 1.0) if isinstance(total, Tensor) else total or 1.0
         weighted.div_(divisor)
         grads = {param: _as_gradient(param, view) for param, view in zip(dense, views)}
-        if len(dense) < len(trained):
+        if spoilt:  # a hook with a memory, such as PowerSGD, would never recover from it
+            grads.update({param: torch.full_like(param, torch.nan) for param in apart})
+        elif len(dense) < len(trained):
             sparse = [param for param in used if param in self._sparse]
             grads.update(self._average_apart(mean.grads, mean.items / divisor, buckets, sparse))
         return Mean(
             weighted[-1].real.to(at_least_float32(mean.loss).dtype, copy=True), {p: grads[p] for p in used}, total
         )
+
+    def _check_agreement(
+        self, place: Place, windows: float, window_squares: float, lengths: float, squares: float
+    ) -> None:
+        """Numbers are all equal only if the square of their mean is the mean of their squares."""
+        if windows**2 != window_squares * self.size:
+            raise StepError(
+                f"This rank has closed {place.window} windows, and another rank has not. Load states from the same "
+                "save on all ranks."
+            )
+        if lengths**2 != squares * self.size:
+            raise out_of_step(f"this window has {place.micro_batches} micro-batches here, and another number elsewhere")
 
     def _average_apart(self, mine: Gradients, share: Any, buckets: list[Any], sparse: list[Tensor]) -> Gradients:
         """The gradients that go through a communication hook, which averages, or that are sparse."""

@@ -18,7 +18,7 @@ from torch.distributed.fsdp import FSDPModule
 from ..counts import Count
 from ..errors import StepError
 from ..gradients import backward_into, leaves_behind, shielded, take_gradients
-from ..replicas import Replicas
+from ..replicas import Place, Replicas
 from ..window import Mean, at_least_float32
 from .collectives import in_step, out_of_step
 
@@ -65,7 +65,7 @@ class Shards(Replicas):
     def average_(self, params: list[Tensor]) -> None:
         """Backward has done it."""
 
-    def average(self, mean: Mean, params: list[Tensor], micro_batches: int) -> Mean:
+    def average(self, mean: Mean, params: list[Tensor], place: Place) -> Mean:
         return mean
 
     def differentiate(self, loss: Tensor, items: Count, params: list[Tensor], scale: Tensor | None) -> Mean:

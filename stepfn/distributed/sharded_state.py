@@ -1,7 +1,7 @@
 """A sharded step's state, in a shape that `torch.distributed.checkpoint` can load.
 
 It fills in the keys of a fresh step's state, skips all others in silence, and keeps one rank's copy of whatever is not
-sharded. So every shard that could be saved has a key at all times, and the rest is one value that all ranks share.
+sharded. So every shard of a trained parameter has a key at all times, and the rest is one value that all ranks share.
 """
 
 from __future__ import annotations
@@ -30,6 +30,8 @@ def pack(state: dict[str, Any], optimizers: Sequence[Optimizer]) -> dict[str, An
         names = [name for group in saved["parameters"] for name in group]
         owned = [(group, param) for group in optimizer.param_groups for param in group["params"]]
         for name, (group, param) in zip(names, owned):
+            if not (param.requires_grad or optimizer.state.get(param)):
+                continue
             packed["grads"][name] = torch.zeros_like(param).to("cpu")
             if not optimizer.state.get(param):
                 moments = _first_moments(optimizer, group, param)
@@ -57,7 +59,8 @@ def unpack(packed: Mapping[str, Any]) -> Any:
     state = torch.load(io.BytesIO(ranks[dist.get_rank() % len(ranks)]), weights_only=True)
     for section, name, holder, key in _places(state):
         if isinstance(holder[key], str) and holder[key] == section:
-            require_keys(packed[section], [name], f"The state's {section}")
+            if name not in packed[section]:
+                raise misfit(f"{name!r} was not loaded into its {section}. If it is frozen here, unfreeze it to load")
             holder[key] = packed[section][name]
     return state
 

@@ -9,7 +9,7 @@ import stepfn
 from stepfn import StepError
 
 from ..harness import adamw, assert_close, assert_identical, batch, cross_entropy, mlp, seed, with_dropout
-from .ranks import both_modes, both_wrappers, joined, mine, whole_state, wrap
+from .ranks import both_modes, both_wrappers, joined, mine, on_both, whole_state, wrap
 
 
 def build(model, accumulate=3, **options):
@@ -133,3 +133,48 @@ def test_a_distributed_checkpoint_cannot_lose_an_unsharded_steps_moments(tmp_pat
     dcp.save({"step": step}, checkpoint_id=tmp_path)
     with pytest.raises(StepError, match="moments are missing"):
         dcp.load({"step": build(wrap("ddp", mlp()), 1)[0]}, checkpoint_id=tmp_path)
+
+
+def test_ranks_that_load_different_saves_are_refused():
+    step, model, _ = build(wrap("ddp", mlp()), 1)
+    states = [(step(*batch()), step.state_dict())[1] for _ in range(2)]
+    step.load_state_dict(mine(states))
+    before = whole_state(model)
+    with pytest.raises(StepError, match="same save"):
+        step(*batch())
+    assert_identical(whole_state(model), before)
+
+
+def test_a_zero_redundancy_optimizer_resumes_on_its_own_rank():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def fresh():
+        model = wrap("ddp", mlp())
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.01)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        return stepfn.make_train_step(model, optimizer, loss_fn=cross_entropy, scheduler=scheduler), model
+
+    (step, model), (resumed, twin), data = fresh(), fresh(), [batch(mine((4, 7))) for _ in range(6)]
+    for args in data[:3]:
+        step(*args)
+    state = step.state_dict()
+    with pytest.raises(StepError, match="rank 1 of 2"):
+        resumed.load_state_dict(on_both(state)[1 - dist.get_rank()])
+    resumed.load_state_dict(state)
+    for args in data[3:]:
+        step(*args), resumed(*args)
+    assert_identical(whole_state(twin), whole_state(model))
+
+
+def test_frozen_parameters_take_no_room_for_moments_and_lose_none(tmp_path):
+    def frozen():
+        model = mlp()
+        model[0].requires_grad_(False)
+        return build(wrap("fsdp", model), 1)[0]
+
+    assert {name[0] for section in ("grads", "moments") for name in frozen().state_dict()[section]} == {"2"}
+    step = build(wrap("fsdp", mlp()), 1)[0]
+    step(*batch())
+    save("fsdp", step, tmp_path)
+    with pytest.raises(StepError, match="unfreeze"):
+        load("fsdp", frozen(), tmp_path)

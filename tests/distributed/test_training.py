@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.utils.checkpoint import checkpoint
 
 import stepfn
@@ -318,12 +318,39 @@ def test_a_manual_step_averages_outside_no_sync(kind):
 
 def test_a_manual_step_refuses_a_backward_that_was_not_averaged():
     model = wrap("ddp", mlp())
-    optimizer = sgd(model)
-    step = make_manual_step(
-        lambda ops: (cross_entropy(model, *batch()).backward(), ops.step(optimizer)), model, optimizer
-    )
+    optimizer, before = sgd(model), whole_state(model)
+
+    def update(ops):
+        model.requires_grad_(True)
+        ops.backward(cross_entropy(model, *batch()))
+        cross_entropy(model, *batch()).backward()
+        ops.step(optimizer)
+
     with pytest.raises(StepError, match=r"ops\.backward"):
-        step()
+        make_manual_step(update, model.requires_grad_(False), optimizer)()
+    assert_identical(whole_state(model), before)
+
+
+def test_a_manual_step_leaves_another_ddp_model_its_reducer():
+    reference, pair = mlp(), batches(2)
+    model, other = wrap("ddp", mlp()), wrap("ddp", copy.deepcopy(reference))
+
+    def update(ops, x, y):
+        ops.backward(cross_entropy(model, x, y) * cross_entropy(other, x, y))
+        cross_entropy(other, x, y).backward()
+
+    make_manual_step(update, model, sgd(model))(*mine(pair))
+    cross_entropy(reference, *joined(*pair)).backward()
+    assert_close(*([param.grad for param in item.parameters()] for item in (other, reference)))
+
+
+def test_a_hook_with_a_memory_survives_a_bad_batch():
+    model = wrap("ddp", mlp())
+    memory = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=1)
+    model.register_comm_hook(memory, powerSGD_hook.powerSGD_hook)
+    step = make_train_step(model, sgd(model), loss_fn=cross_entropy, compile=False)
+    data = [*batches(3), mine((batch(), poisoned())), *batches(2)]
+    assert [bool(step(*args).skipped) for args in data] == [False, False, False, True, False, False]
 
 
 def test_an_unwrapped_model_trains_and_evaluates_locally():
