@@ -12,6 +12,7 @@ nox.options.default_venv_backend = "venv"  # virtualenv no longer makes Python 3
 
 ROOT = Path(__file__).resolve().parent
 TORCH = "torch==2.13.0"
+LAZILY = "--no-compile"  # most of what is installed is never imported
 QUICK_NOTEBOOKS = ["notebooks/quick_start.ipynb", "notebooks/unit_testing.ipynb"]
 XLA_NOTEBOOK = "notebooks/xla.ipynb"
 
@@ -19,7 +20,7 @@ XLA_NOTEBOOK = "notebooks/xla.ipynb"
 @nox.session
 def cpu(session):
     """Lint, types, the tests and the quick notebooks. `nox -s cpu -- --all-kernels` generates code in every test."""
-    session.install(TORCH, "-e", ".[demo,test,lint,ecosystem,notebooks]")
+    session.install(LAZILY, TORCH, "-e", ".[demo,test,lint,ecosystem,notebooks]")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy", "--strict", "stepfn", "tests/typed_script.py")
@@ -30,14 +31,14 @@ def cpu(session):
 @nox.session(python="3.11")
 def xla(session):
     """The contract suite and XLA's own tests, on real torch_xla and its CPU device."""
-    session.install("-e", ".[xla,test]")
+    session.install(LAZILY, "-e", ".[xla,test]")
     session.run("pytest", "-k", "xla", *session.posargs, env={"PJRT_DEVICE": "CPU"})
 
 
 @nox.session(python="3.8")
 def ipu(session):
     """The eager contract suite and the IPU tests, on the only Python and torch that PopTorch accepts."""
-    session.install("torch==2.0.1", "numpy<2", "-e", ".[test]")
+    session.install(LAZILY, "torch==2.0.1", "numpy<2", "-e", ".[test]")
     session.run("pytest", *session.posargs)
 
 

@@ -32,7 +32,6 @@ class EarlyStopping:
         bad_checks: Checks since the last improvement.
         improved: Whether the latest check was one.
         should_stop: Whether `bad_checks` has reached `patience`.
-        kept: A copy of `keep` from the best check.
     """
 
     patience: int
@@ -43,7 +42,6 @@ class EarlyStopping:
     bad_checks: Tensor
     improved: Tensor
     should_stop: Tensor
-    kept: Any = dataclasses.field(repr=False)
 
     def __init__(self, patience: int, mode: str = "min", min_delta: float = 0.0, across_ranks: bool = False) -> None:
         check_choice("across_ranks", across_ranks, (False, True))
@@ -60,6 +58,15 @@ class EarlyStopping:
             kept=None,
         )
 
+    @property
+    def kept(self) -> Any:
+        """A copy of `keep` from the best check."""
+        kept = vars(self)["kept"]
+        # On XLA a model that loads these would share their memory, and a later update would write over it.
+        on_xla = [leaf for leaf in leaves_of(kept) if isinstance(leaf, Tensor) and leaf.device.type == "xla"]
+        fresh = {id(leaf): torch.where(torch.ones_like(leaf, dtype=torch.bool), leaf, leaf) for leaf in on_xla}
+        return copy.deepcopy(kept, fresh) if fresh else kept
+
     def after(self, metric: float | Tensor, keep: Any = None) -> EarlyStopping:
         """The state after one more check. A non-finite metric never improves.
 
@@ -75,12 +82,13 @@ class EarlyStopping:
         gain = best - value if self.mode == "min" else value - best
         improved = value.isfinite() & (gain > self.min_delta)
         bad_checks = (self.bad_checks.to(value.device) + 1) * ~improved
+        kept = vars(self)["kept"]
         return self._with(
             best=torch.where(improved, value, best),
             bad_checks=bad_checks,
             improved=improved,
             should_stop=bad_checks >= self.patience,
-            kept=self.kept if keep is None else _select(improved, keep, self.kept),
+            kept=kept if keep is None else _select(improved, keep, kept),
         )
 
     def state_dict(self) -> dict[str, Any]:
@@ -142,7 +150,7 @@ def _selectable(new: Any, old: Any, device: torch.device) -> bool:
 
 
 def _flatten(stopper: EarlyStopping) -> tuple[list[Any], tuple[Any, ...], tuple[str, ...]]:
-    return [getattr(stopper, key) for key in STATE], tuple(getattr(stopper, key) for key in SETTINGS), STATE
+    return [vars(stopper)[key] for key in STATE], tuple(getattr(stopper, key) for key in SETTINGS), STATE
 
 
 def _unflatten(settings: Any, state: Any) -> EarlyStopping:

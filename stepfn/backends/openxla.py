@@ -165,10 +165,10 @@ class _ShapeWatch:
 
 
 class _TorchsBatchNorm(TorchFunctionMode):
-    """torch_xla's own BatchNorm tracks the biased variance, and has no backward in eval mode."""
+    """torch_xla's own BatchNorm and InstanceNorm track the biased variance, and have no backward in eval mode."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (_batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
+        return NORMS.get(func, func)(*args, **(kwargs or {}))
 
 
 def _batch_norm(input: Tensor, mean: Any, variance: Any, *, training: bool, momentum: float, **rest: Any) -> Tensor:
@@ -184,3 +184,17 @@ def _batch_norm(input: Tensor, mean: Any, variance: Any, *, training: bool, mome
             mean.lerp_(values.mean(1), momentum)
             variance.lerp_(values.var(1), momentum)
     return F.batch_norm(input, None, None, training=True, momentum=momentum, **rest)
+
+
+def _instance_norm(input: Tensor, running_mean: Any, running_var: Any, use_input_stats: bool, **rest: Any) -> Tensor:
+    if not use_input_stats:
+        return _batch_norm(input, running_mean, running_var, training=False, **rest)
+    if running_var is not None:
+        with torch.no_grad():
+            values = input.to(running_var.dtype).flatten(2)
+            running_mean.lerp_(values.mean(2).mean(0), rest["momentum"])
+            running_var.lerp_(values.var(2).mean(0), rest["momentum"])
+    return F.instance_norm(input, **rest)
+
+
+NORMS: dict[Any, Callable[..., Tensor]] = {F.batch_norm: _batch_norm, F.instance_norm: _instance_norm}

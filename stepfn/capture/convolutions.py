@@ -13,6 +13,7 @@ from typing import Any, Callable, Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 from .opaque import define
 
@@ -49,8 +50,13 @@ def _suits(images: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: 
         return False
     sides = zip(images.shape[2:], weight.shape[2:], stride, padding)
     positions = len(images) * math.prod((size + 2 * pad - kernel) // step + 1 for size, kernel, step, pad in sides)
-    dense = images.is_contiguous() and weight.is_contiguous() and weight.dtype == torch.float32
+    dense = _is_channels_first(images) and _is_channels_first(weight) and weight.dtype == torch.float32
     return dense and math.prod(weight.shape[2:]) <= LARGEST_KERNEL and 1 < positions <= len(weight)
+
+
+def _is_channels_first(tensor: Tensor) -> bool:
+    """With a size of 1 a tensor has both layouts. The one that torch sees decides the result's, and so dropout's."""
+    return tensor.is_contiguous() and suggest_memory_format(tensor) == torch.contiguous_format
 
 
 def _patches(images: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int]) -> Tensor:

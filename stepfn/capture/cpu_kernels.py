@@ -9,6 +9,7 @@ from typing import Any, Callable
 import optree
 import torch
 from torch import Tensor
+from torch._inductor.inductor_prims import force_stride_order
 
 from .convolutions import convolve, convolve_backward
 from .opaque import define, twin
@@ -41,7 +42,8 @@ def _with_scalars_stored(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 def _stored(scalar: Tensor, narrow: bool = False) -> Tensor:
     scalar = scalar.float() if narrow and scalar.dtype == torch.float64 else scalar
-    return scalar.clone().as_strided((), ())  # a strided view needs memory to look at
+    stored: Tensor = force_stride_order(scalar, [])  # only what is in memory has strides
+    return stored
 
 
 def _scale_each_(tensors: list[Tensor], factor: Tensor) -> None:

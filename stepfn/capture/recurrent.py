@@ -53,7 +53,7 @@ class _Recurrence(torch.autograd.Function):
     def forward(context: Any, settings: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
         context.handle, *results = _forward_op(tensors[0], list(tensors[1:]), *settings)
         context.save_for_backward(*tensors, *results)
-        return tuple(results)
+        return tuple(result.clone() for result in results)  # the caller may edit them in place
 
     @staticmethod
     def backward(context: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:

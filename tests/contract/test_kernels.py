@@ -116,3 +116,27 @@ def test_dropout_draws_torchs_masks(cpu, rate):
     twins = Twins(cpu, lambda: nn.Linear(5, 300), sgd, loss_fn, clip_norm=1.0, tolerance=1e-4)
     twins.train(batches(5))
     assert_wholly_compiled(twins.step)
+
+
+def test_dropout_after_a_channels_last_pointwise_convolution(cpu):
+    def model():
+        return nn.Sequential(nn.Conv2d(3, 64, 1), nn.Dropout(0.3), nn.Flatten()).to(memory_format=torch.channels_last)
+
+    Twins(cpu, model).train([(torch.randn(2, 3, 4, 4), torch.randint(9, (2,))) for _ in range(4)])
+
+
+def test_a_recurrent_layers_output_can_be_edited_in_place(cpu):
+    Twins(cpu, lambda: nn.RNN(2, 4), loss_fn=lambda model, x, y: model(x)[0].relu_().mean()).train(sequences([4] * 4))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_one_element_of_a_vector_as_a_factor(cpu, dtype):
+    def loss_fn(model, x, y):
+        x, gates = x.to(dtype), model.bias.softmax(0)
+        logits = model(x - x.mean(0)[2]) * gates[1] + (x[:, :3] * model.bias[2]) * (x[0] + 1)[3].clone()
+        return F.cross_entropy(logits * gates.unbind()[2], y)
+
+    twins = Twins(cpu, lambda: nn.Linear(5, 3, dtype=dtype), loss_fn=loss_fn)
+    twins.train(batches(5))
+    assert_wholly_compiled(twins.step)

@@ -249,3 +249,14 @@ def test_outputs_never_change(setup):
     assert_identical(outputs, copies)
     with pytest.raises(AttributeError):
         outputs[0].loss = None
+
+
+def test_instance_norm_keeps_torchs_statistics(setup):
+    def model():
+        norm = nn.InstanceNorm1d(2, affine=True, track_running_stats=True)
+        return nn.Sequential(nn.Linear(5, 6), nn.Unflatten(1, (2, 3)), norm, nn.Flatten())
+
+    twins = Twins(setup, model, tolerance=1e-4)
+    twins.train(batches(3))
+    twins.edit(lambda model, _: model.eval())
+    twins.train(batches(1))

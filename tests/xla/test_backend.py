@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch import nn
 
-from stepfn import Hooks, StepError, backends, make_manual_step
+from stepfn import EarlyStopping, Hooks, StepError, backends, make_manual_step
 
-from ..harness import Setup, Twins, assert_close, batch, batches, cross_entropy, mlp, sgd, state_of
+from ..harness import Setup, Twins, assert_close, batch, batches, cross_entropy, mlp, sgd, state_of, with_batch_norm
 
 LAZY = Setup("xla", False)
 
@@ -120,3 +120,14 @@ def test_what_xla_cannot_take_is_refused_before_the_move():
         backends.xla(mesh=(2,))
     assert model[0].weight.is_cpu
     assert_close(state_of(model), before)
+
+
+def test_the_kept_weights_survive_being_loaded_and_trained_on():
+    model = with_batch_norm()
+    step = LAZY.train_step(model, torch.optim.AdamW(model.parameters()), 2)
+    stopper, expected = EarlyStopping(3).after(1.0, keep=model.state_dict()), state_of(model)["model"]
+    for _ in range(3):
+        for args in batches(4):
+            step(*args)
+        model.load_state_dict(stopper.kept)
+    assert_close([dict(stopper.kept), state_of(model)["model"]], [expected, expected])
