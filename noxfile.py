@@ -1,5 +1,6 @@
 """`nox` checks everything. Each session installs what it needs into an environment of its own."""
 
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -9,6 +10,7 @@ import nox
 nox.options.sessions = ["cpu", "xla", "ipu"]
 nox.options.error_on_missing_interpreters = True
 nox.options.default_venv_backend = "venv"  # virtualenv no longer makes Python 3.8 environments
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every process would compile torch's source again
 
 ROOT = Path(__file__).resolve().parent
 TORCH = "torch==2.13.0"
