@@ -17,13 +17,18 @@ class Result(NamedTuple):
     def ours(self):
         return self.entries[0]
 
-    def fastest(self, word=""):
-        peers = [entry for entry in self.entries if "stepfn" not in entry.name and word in entry.name]
-        return min(peers, key=lambda entry: entry.median)
+    @property
+    def fastest(self):
+        return min((entry for entry in self.entries if "stepfn" not in entry.name), key=lambda entry: entry.median)
+
+    @property
+    def compiled(self):
+        """The first peer to compile: only the loss, and with nothing of it in Dynamo's memory."""
+        return next(entry for entry in self.entries if entry.name.startswith("torch.compile"))
 
     @property
     def gain(self):
-        return self.fastest().median / self.ours.median
+        return self.fastest.median / self.ours.median
 
 
 def table(rows):
@@ -53,7 +58,7 @@ def summary(results):
 
 
 def _summary_row(result):
-    ours, peer, compiled = result.ours, result.fastest(), result.fastest("compile")
+    ours, peer, compiled = result.ours, result.fastest, result.compiled
     saved, extra = peer.median - ours.median, max(ours.compile_seconds - peer.compile_seconds, 0)
     return {
         "Workload": result.workload,

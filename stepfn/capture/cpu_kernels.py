@@ -9,13 +9,15 @@ from typing import Any, Callable
 import optree
 import torch
 from torch import Tensor
-from torch._inductor.inductor_prims import force_stride_order
+from torch._inductor import test_operators  # noqa: F401 (it defines `realize`)
 
 from .convolutions import convolve, convolve_backward
 from .opaque import define, twin
 from .tracing import Rewrite
 
 aten = torch.ops.aten
+# The identity, through memory. `as_strided` would do that too, but Inductor then loses the offset of a view.
+_realize = torch.ops._inductor_test.realize.default
 
 # Below this many multiplications, oneDNN's cost per call outweighs its speed.
 SMALLEST_ONEDNN_PRODUCT = 2**21
@@ -42,7 +44,7 @@ def _with_scalars_stored(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 def _stored(scalar: Tensor, narrow: bool = False) -> Tensor:
     scalar = scalar.float() if narrow and scalar.dtype == torch.float64 else scalar
-    stored: Tensor = force_stride_order(scalar, [])  # only what is in memory has strides
+    stored: Tensor = _realize(scalar)
     return stored
 
 
