@@ -8,6 +8,7 @@ from typing import Any
 
 import optree
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -23,6 +24,7 @@ INDEXING = {
     *("gather", "index", "index_select", "take", "index_put", "index_add", "index_copy", "index_fill", "index_reduce"),
     *("scatter", "scatter_add", "scatter_reduce", "_index_put_impl", "max_unpool2d", "max_unpool3d"),
 }
+MANY_CLASSES = 256
 
 
 class ExactOps(Rewrite):
@@ -35,6 +37,10 @@ class ExactOps(Rewrite):
         if op is aten.native_dropout.default and _is_usual_dropout(*args) and _masks_are_torchs():
             mask = self._last_draw = _draw_mask(self._last_draw, args[0].numel(), 1 - args[1])
             return args[0] * mask.view(args[0].shape) * (1 / (1 - args[1])), mask.view(args[0].shape)
+        if op is aten.nll_loss_forward.default and _has_many_classes(args[0]):
+            # Compiled, it need not store every log-probability in order to read one from each row.
+            scores, targets, *settings = args
+            return op(scores, _check_targets(targets, scores.shape[1], settings[-1]), *settings)
         if draws(op, args, kwargs):
             if op._schema.is_mutable and not is_in_place(op):
                 raise NotImplementedError(f"{op} draws random numbers into one of its arguments")
@@ -56,6 +62,20 @@ def _is_plain(op: Any, args: tuple[Any, ...]) -> bool:
         return False
     indices = args[1] if isinstance(args[1], (list, tuple)) else ()
     return not any(isinstance(index, Tensor) and index.dtype in (torch.bool, torch.uint8) for index in indices)
+
+
+def _has_many_classes(scores: Tensor) -> bool:
+    return scores.ndim == 2 and isinstance(scores.shape[1], int) and scores.shape[1] >= MANY_CLASSES
+
+
+def _checked(targets: Tensor, classes: int, ignored: int) -> Tensor:
+    """A copy of `targets`, once torch's own kernel has accepted them."""
+    scores = targets.new_zeros((), dtype=torch.float32).expand(targets.shape[0], classes)
+    F.nll_loss(scores, targets, ignore_index=ignored, reduction="none")
+    return targets.clone()
+
+
+_check_targets = define("targets", "(Tensor targets, int classes, int ignored) -> Tensor", _checked)
 
 
 def _is_usual_dropout(tensor: Tensor, rate: Any, training: bool | None) -> bool:

@@ -18,7 +18,7 @@ from .opaque import define
 
 KINDS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 RNN_LIMITS = "an LSTM, GRU or RNN is captured only on the CPU, unpacked and without autocast"
-SETTINGS = "bool biased, int layers, float dropout, bool bidirectional"
+SETTINGS = "bool[] fleeting, bool biased, int layers, float dropout, bool bidirectional"
 
 
 def as_single_nodes() -> ContextManager[Any]:
@@ -43,9 +43,15 @@ def recur(kind: str, inputs: Tensor, *arguments: Any) -> Any:
     hidden = list(hidden) if kind == "lstm" else [hidden]
     tensors = [inputs.transpose(0, 1) if batch_first else inputs, *hidden, *weights]
     differentiated = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    settings = (kind, differentiated, biased, layers, dropout if training else 0.0, bidirectional)
+    # The compiler may reuse the memory of a computed argument, and compute it again for the backward pass.
+    fleeting = [differentiated and not _is_parameter(tensor, weights) for tensor in tensors]
+    settings = (kind, differentiated, fleeting, biased, layers, dropout if training else 0.0, bidirectional)
     outputs, *final = _Recurrence.apply(settings, *tensors)  # type: ignore[no-untyped-call]
     return outputs.transpose(0, 1) if batch_first else outputs, *final
+
+
+def _is_parameter(tensor: Tensor, weights: list[Tensor]) -> bool:
+    return tensor.is_leaf and tensor.requires_grad and any(tensor is weight for weight in weights)
 
 
 class _Recurrence(torch.autograd.Function):
@@ -73,9 +79,9 @@ def _with_autograd(function: Any) -> Any:
 
 @_with_autograd
 def _forward(inputs: Tensor, rest: list[Tensor], kind: str, differentiated: bool, *settings: Any) -> list[Tensor]:
-    biased, layers, dropout, bidirectional = settings
-    # Copies, since the compiler may reuse an argument's memory and compute it again for the backward pass.
-    leaves = [tensor.data.clone().requires_grad_() if differentiated else tensor.data for tensor in (inputs, *rest)]
+    fleeting, biased, layers, dropout, bidirectional = settings
+    kept = [tensor.data.clone() if copies else tensor.data for tensor, copies in zip((inputs, *rest), fleeting)]
+    leaves = [tensor.requires_grad_(differentiated) for tensor in kept]
     hidden, weights = (leaves[1:3], leaves[3:]) if kind == "lstm" else (leaves[1], leaves[2:])
     with torch.set_grad_enabled(differentiated):
         results = getattr(torch, kind)(leaves[0], hidden, weights, biased, layers, dropout, True, bidirectional, False)

@@ -256,10 +256,11 @@ def test_the_users_errors_pass_through_and_compiling_goes_on(any_setup, before):
 
 @pytest.mark.kernels
 @pytest.mark.usefixtures("two_threads")
-def test_a_bad_index_raises_as_it_does_eagerly(setup):
+@pytest.mark.parametrize("classes", [64, 300])
+def test_a_bad_index_raises_as_it_does_eagerly(setup, classes):
     if not setup.on_cpu:
         pytest.skip("an accelerator cannot recover from a bad index")
-    twins = Twins(setup, lambda: nn.Embedding(50, 64), adamw, skip_nonfinite=False)
+    twins = Twins(setup, lambda: nn.Embedding(50, classes), adamw, skip_nonfinite=False)
     data = [tuple(torch.randint(50, (2, 2048))) for _ in range(4)]
     twins.train(data)
     for which in (0, 1):

@@ -140,3 +140,15 @@ def test_one_element_of_a_vector_as_a_factor(cpu, dtype):
     twins = Twins(cpu, lambda: nn.Linear(5, 3, dtype=dtype), loss_fn=loss_fn)
     twins.train(batches(5))
     assert_wholly_compiled(twins.step)
+
+
+@pytest.mark.kernels
+def test_a_weighted_and_masked_loss_over_many_classes(cpu):
+    def loss_fn(model, x, y):
+        logits = model(x)
+        each = F.cross_entropy(logits, y, reduction="none", label_smoothing=0.1)
+        return F.cross_entropy(logits, y, torch.linspace(0.5, 2, 300)) + each.square().mean()
+
+    twins = Twins(cpu, lambda: nn.Linear(5, 300), loss_fn=loss_fn)
+    twins.train([(x, torch.where(y > 0, torch.randint(300, (8,)), -100)) for x, y in batches(5)])
+    assert_wholly_compiled(twins.step)
