@@ -15,7 +15,7 @@ from torch._inductor.cpp_builder import get_cpp_compiler
 
 from .cpu_kernels import FastKernels, has_onednn
 from .exact_ops import ExactOps
-from .layouts import use_channels_last
+from .layouts import DenseJoins, use_channels_last
 from .programs import Compiled
 from .tracing import Rewrite
 from .workspace import Workspace
@@ -45,7 +45,7 @@ class Inductor:
             torch.empty(2**25 - 2**16, dtype=torch.uint8, device=device)
 
     def rewrites(self) -> Sequence[Rewrite]:
-        return (ExactOps(), FastKernels()) if self.device.type == "cpu" else ()
+        return (DenseJoins(), ExactOps(), FastKernels()) if self.device.type == "cpu" else (DenseJoins(),)
 
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, non_blocking=self.device.type == "cuda")

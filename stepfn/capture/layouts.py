@@ -1,4 +1,4 @@
-"""Channels-last convolutions inside the graph. The user's weights, batches and outputs keep their layout."""
+"""Memory layouts inside the graph, such as channels-last convolutions. The user's tensors keep theirs."""
 
 from __future__ import annotations
 
@@ -7,12 +7,25 @@ from typing import Any
 import torch
 from torch import fx
 from torch._inductor.inductor_prims import force_stride_order
+from torch._prims_common import suggest_memory_format
+
+from .tracing import Rewrite
 
 aten = torch.ops.aten
 
 # How many leading arguments are images or kernels.
 CONVOLUTIONS = {aten.convolution.default: 2, aten.convolution_backward.default: 3}
 READ_STRIDES = (aten.as_strided.default, aten.as_strided_scatter.default, aten.view_as_complex.default)
+
+
+class DenseJoins(Rewrite):
+    """Inductor turns a `cat` with one non-empty tensor, as into an empty cache, into a copy that keeps its strides."""
+
+    def __call__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op is not aten.cat.default:
+            return NotImplemented
+        joined = op(*args, **kwargs)
+        return joined.clone(memory_format=suggest_memory_format(joined))
 
 
 def use_channels_last(graph: fx.Graph) -> None:

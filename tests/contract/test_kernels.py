@@ -152,3 +152,13 @@ def test_a_weighted_and_masked_loss_over_many_classes(cpu):
     twins = Twins(cpu, lambda: nn.Linear(5, 300), loss_fn=loss_fn)
     twins.train([(x, torch.where(y > 0, torch.randint(300, (8,)), -100)) for x, y in batches(5)])
     assert_wholly_compiled(twins.step)
+
+
+@pytest.mark.kernels
+def test_joining_a_transposed_tensor_to_an_empty_cache(cpu):
+    def loss_fn(model, x, y):
+        return torch.cat([torch.tensor([]), model(x).t()]).view(-1).cumsum(0).sin().mean()
+
+    twins = Twins(cpu, loss_fn=loss_fn, tolerance=1e-4)
+    twins.train(batches(4))
+    assert_wholly_compiled(twins.step)
