@@ -10,13 +10,14 @@ import torch.distributed as dist
 from . import tables
 from .floors import floor_seconds
 from .measure import measure
-from .workloads import BASIC, WORKLOADS
+from .workloads import BASIC, SCALED, WORKLOADS
 
 # The module of each suite's recipes, its workloads, and what it changes in them.
 SUITES = {
     "models": ("recipes", tuple(WORKLOADS), {}),
     "frameworks": ("framework_recipes", BASIC, {}),
     "sam": ("recipes", BASIC, {"sam": True}),
+    "scaling": ("recipes", tuple(SCALED), {}),
     "ddp": ("ddp_recipes", BASIC, {"accumulate": 4}),
     "xla": ("xla_recipes", BASIC, {}),
 }
@@ -53,7 +54,7 @@ def main():
     show(f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads")
     results = []
     for name in arguments.workloads or names:
-        workload = WORKLOADS[name]._replace(**changes)
+        workload = {**WORKLOADS, **SCALED}[name]._replace(**changes)
         entries = measure(workload, applicable(recipes, workload), arguments.rounds, device, cold=not arguments.warm)
         floor = floor_seconds(workload) if device == "cpu" and not dist.is_initialized() else None
         results.append(tables.Result(name, entries, floor))

@@ -93,3 +93,14 @@ WORKLOADS = {
     "resnet-18": Workload(models.resnet18, labelled(16, 3, 64, 64), tolerance=0.2),
 }
 BASIC = ("small-mlp", "larger-mlp", "small-gpt", "small-cnn")
+
+
+def stack(depth, width, rows):
+    def model():
+        return nn.Sequential(*(models.Residual(width, width) for _ in range(depth)), nn.Linear(width, 10))
+
+    return Workload(model, labelled(rows, width))
+
+
+# One model, then ten times its batch, and ten times its depth and so its parameter tensors.
+SCALED = {"base": stack(4, 256, 128), "batch-x10": stack(4, 256, 1280), "depth-x10": stack(40, 256, 128)}

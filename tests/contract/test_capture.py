@@ -394,4 +394,6 @@ def test_evaluation_compiles_under_inference_mode(compiled):
 @pytest.mark.kernels
 def test_a_boolean_mask(setup):
     setup.skip_on_xla("graphs with data-dependent sizes")
-    Twins(setup, loss_fn=lambda model, x, y: cross_entropy(model, x[y > 0], y[y > 0])).train(batches(6, size=16))
+    older = torch.__version__ < "2.13"  # whose Dynamo cannot capture it
+    twins = Twins(setup, loss_fn=lambda model, x, y: cross_entropy(model, x[y > 0], y[y > 0]), steps_down=older)
+    twins.train(batches(6, size=16))
