@@ -25,6 +25,7 @@ UNAVAILABLE = {
 os.environ.setdefault("PJRT_DEVICE", "CPU")  # left unset, torch_xla goes looking for a TPU
 # Each cached program holds dozens of memory mappings, and the default of 2,048 can pass Linux's limit and crash.
 os.environ.setdefault("XLA_COMPILATION_CACHE_SIZE", "512")
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # LLVM's passes are most of these tests' time
 if UNAVAILABLE["xla"] is None:
     importlib.import_module("torch_xla").device()  # before any backward pass
 
