@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .distributed import plain_names, share_of
+from .distributed import plain_names, plain_parameters, share_of
 from .errors import StepError
 from .recipe import Recipe
 
@@ -45,7 +45,7 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
 def objects_state(recipe: Recipe) -> dict[str, Any]:
     """The model, the optimizers and the schedulers. Like their own state dicts, it shares their tensors."""
     model, plain_name = recipe.forward.model, plain_names(recipe.forward.model)
-    names = {id(param): plain_name(name) for name, param in model.named_parameters()}
+    names = {id(param): name for name, param in plain_parameters(model).items()}
     state = model.state_dict()
     return {
         "format": FORMAT,

@@ -12,7 +12,7 @@ from . import buffers
 from .backends import Backend
 from .batches import Batch
 from .checkpoint import misfit, require_keys
-from .distributed import plain_names
+from .distributed import plain_names, plain_parameters
 from .errors import StepError
 from .passes import Recorded, Window
 from .precision import LossScale
@@ -89,7 +89,7 @@ def copied_to(device: torch.device | str, tree: Any) -> Any:
 
 def _encode_window(window: Window, recipe: Recipe) -> dict[str, Any]:
     model, plain_name = recipe.forward.model, plain_names(recipe.forward.model)
-    names = {param: name for name, param in _parameters(model).items()}
+    names = {param: name for name, param in plain_parameters(model).items()}
     places = {(id(slots), key): name for name, (slots, key) in buffers.places(model).items()}
     recorded = [[*batch, items, encode_streams(streams), modes] for batch, items, streams, modes in window.recorded]
     if not is_plain(recorded):
@@ -116,7 +116,7 @@ def _decode_window(saved: Any, number: int, recipe: Recipe, device: torch.device
     if saved["recorded"] and not same_device:
         raise misfit("its open window must be replayed with the random numbers of another kind of device")
     model, plain_name = recipe.forward.model, plain_names(recipe.forward.model)
-    params = _parameters(model)
+    params = plain_parameters(model)
     places = {plain_name(name): place for name, place in buffers.places(model).items()}
     require_keys({**params, **places}, [*saved["grads"], *saved["buffers"]], "This step's model")
     values = copied_to(device, {key: saved[key] for key in ("loss", "items", "last_loss", "grads", "buffers")})
@@ -150,8 +150,3 @@ def _settings(recipe: Recipe) -> dict[str, Any]:
         "skip_nonfinite": recipe.policy.skip_nonfinite,
         "replays": recipe.replays,
     }
-
-
-def _parameters(model: nn.Module) -> dict[str, Tensor]:
-    plain_name = plain_names(model)
-    return {plain_name(name): param for name, param in model.named_parameters()}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Callable
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import internals
@@ -46,6 +46,11 @@ def plain_names(model: nn.Module) -> Callable[[str], str]:
         return ".".join(part for part in kept if part != internals.COMPILED_CHILD)
 
     return plain
+
+
+def plain_parameters(model: nn.Module) -> dict[str, Tensor]:
+    plain_name = plain_names(model)
+    return {plain_name(name): param for name, param in model.named_parameters()}
 
 
 def share_of(optimizer: Optimizer) -> str | None:

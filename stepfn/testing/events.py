@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from ..distributed import plain_names
+from ..distributed import plain_parameters
 from ..errors import bad_argument, check_choice
 from ..hooks import HookEvent, Hooks
 
@@ -43,8 +43,7 @@ def record_events(*names: str) -> tuple[Hooks, list[RecordedEvent]]:
     return Hooks(**{name: partial(record, name) for name in names or HOOK_NAMES}), events
 
 
-def parameters_of(model: nn.Module) -> dict[str, nn.Parameter]:
+def parameters_of(model: nn.Module) -> dict[str, Tensor]:
     if not isinstance(model, nn.Module):
         raise bad_argument("model", model, "pass the nn.Module that is trained")
-    plain_name = plain_names(model)
-    return {plain_name(name): param for name, param in model.named_parameters()}
+    return plain_parameters(model)
