@@ -13,6 +13,7 @@ from torch._inductor import config as inductor_config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.cpp_builder import get_cpp_compiler
 
+from .bundles import bundled_kernels
 from .cpu_kernels import FastKernels, has_onednn
 from .exact_ops import ExactOps
 from .layouts import DenseJoins, use_channels_last
@@ -63,7 +64,8 @@ class Inductor:
             if self.device.type == "cpu" and has_onednn():
                 use_channels_last(graph)
             functional.graph = graph
-            result = compile_fx_inner(functional, *args, **kwargs)
+            with bundled_kernels():
+                result = compile_fx_inner(functional, *args, **kwargs)
             generated.extend([result] if same_signature else [])
             return result
 
