@@ -132,7 +132,7 @@ def compiles(step):
 
 def assert_wholly_compiled(step):
     text = step.explain()
-    in_two = all(phrase in text for phrase in ("this many parameters", "Compiled forward", "Compiled the update"))
+    in_two = all(phrase in text for phrase in ("a model of this size", "Compiled forward", "Compiled the update"))
     assert in_two or "Compiled the whole step" in text, text
     assert "Not compiled" not in text, text
 

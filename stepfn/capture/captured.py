@@ -39,7 +39,7 @@ WHOLE_STEP = "the whole step (forward, backward and update)"
 GRADIENT = "forward and backward"
 UPDATE = "the update"
 FORWARD = "the forward pass"
-MANY_TENSORS = "The update is apart from backward, since that compiles sooner for this many parameters."
+LARGE = "The update is apart from backward, since that compiles sooner for a model of this size."
 
 # The loss graph's outputs, and what else a program made.
 Ran = tuple[list[Any], Any]
@@ -68,6 +68,7 @@ class Captured:
         self._tensorwise = tensorwise.TensorwiseUpdate(compiler, report)
         self._programs: dict[tuple[CapturedGraph, ...], Programs] = {}
         self._rules: RuleGraphs | None = None
+        self._heavy = False
 
     def ran_eagerly(self) -> bool:
         """Note that a call which was left to the eager path has worked. Returns whether that is now the rule."""
@@ -80,8 +81,7 @@ class Captured:
 
     def train(self, batch: Batch, recipe: Recipe, owned: Owned, health: Health, closing: Closing | None) -> Pass | None:
         rule = None
-        if closing is not None and self._has_many_tensors(owned):
-            self._report.remark(MANY_TENSORS)
+        if closing is not None and self._is_large(owned):
             closing = None
         if closing is not None and recipe.grad_rule is not None:
             self._rules = self._rules or RuleGraphs(recipe.grad_rule, self._report)
@@ -108,7 +108,7 @@ class Captured:
         parts = Parts(owned.params, window.grads, optimizers.states)
         if self._sharded:  # once the norm is known, the update of each element needs no other
             tensors, parts = list(map(local_part, tensors)), map_leaves(local_part, parts)
-        if self._has_many_tensors(owned) and tensorwise.suits(optimizers.layout):
+        if self._is_large(owned) and tensorwise.suits(optimizers.layout):
             jobs = self._tensorwise.prepare(key, optimizers.layout, parts, tensors)
             return (
                 None
@@ -131,8 +131,8 @@ class Captured:
         )
         return outcome
 
-    def _has_many_tensors(self, owned: Owned) -> bool:
-        return len(owned.params) > tensorwise.FEW_TENSORS and self._compiler.device.type == "cpu"
+    def _is_large(self, owned: Owned) -> bool:
+        return (self._heavy or len(owned.params) > tensorwise.FEW_TENSORS) and self._compiler.device.type == "cpu"
 
     def _run_loss(
         self, batch: Batch, run_graph: Callable[[CapturedGraph, Sequence[Any]], Ran | None]
@@ -180,6 +180,10 @@ class Captured:
         state = [*owned.params, *health.tensors()]
         if rule is not None and not graph.pure:
             self._decline(RULE, "the loss changes Python state, so it must really be called for each pass")
+            closing = None
+        self._heavy = self._heavy or graph.elements > tensorwise.FEW_ELEMENTS
+        if self._is_large(owned):
+            self._report.remark(LARGE)
             closing = None
         optimizers = None if closing is None else self._optimizers(recipe)
         ran: Ran | None = None

@@ -12,7 +12,9 @@ from torch import Tensor
 from torch._inductor import test_operators  # noqa: F401 (it defines `realize`)
 
 from .convolutions import convolve, convolve_backward
+from .formulas import FORMULAS
 from .opaque import define, twin
+from .stand_ins import typical
 from .tracing import Rewrite
 
 aten = torch.ops.aten
@@ -28,9 +30,10 @@ MAX_POOLING = (aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indice
 
 class FastKernels(Rewrite):
     def __call__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op in REWRITES and not kwargs:
-            return REWRITES[op](*args)
-        return _with_scalars_stored(op, args, kwargs) if torch.Tag.pointwise in op.tags else NotImplemented
+        result = REWRITES[op](*args) if op in REWRITES and not kwargs else NotImplemented
+        if result is NotImplemented and torch.Tag.pointwise in op.tags:
+            return _with_scalars_stored(op, args, kwargs)
+        return result
 
 
 def _with_scalars_stored(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -55,7 +58,7 @@ def _scale_each_(tensors: list[Tensor], factor: Tensor) -> None:
 
 
 def _matmul(left: Tensor, right: Tensor) -> Any:
-    rows, inner, columns = (_typical(size) for size in (*left.shape, right.shape[1]))
+    rows, inner, columns = (typical(size) for size in (*left.shape, right.shape[1]))
     if left.dtype == torch.float32 and rows * inner * columns <= LARGEST_INLINE_PRODUCT and _is_fixed(left, right):
         return (left.unsqueeze(2) * right.unsqueeze(0)).sum(1)
     large = min(rows, inner, columns) > 1 and rows * inner * columns >= SMALLEST_ONEDNN_PRODUCT
@@ -77,12 +80,9 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     return left @ right if product is NotImplemented else product
 
 
-def _tanh(tensor: Tensor) -> Any:
-    """Half of the library's time, and exact to several more digits than a 16-bit result holds."""
-    if tensor.dtype not in (torch.bfloat16, torch.float16):
-        return NotImplemented
-    wide = tensor.float()
-    return torch.where(wide.abs() < 0.04, wide - wide**3 / 3, 1 - 2 / ((2 * wide).exp() + 1)).to(tensor.dtype)
+def _choose(condition: Tensor, chosen: Tensor, other: Tensor) -> Any:
+    """Generated code reads bools slowly, so a mask that becomes numbers, as attention's does, is stored as those."""
+    return NotImplemented if chosen.ndim or other.ndim else _realize(torch.where(condition, chosen, other))
 
 
 def _pooled_by_torch(op: Any, *args: Any) -> Any:
@@ -121,14 +121,10 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     aten.convolution.default: functools.partial(convolve, _product),
     aten.convolution_backward.default: functools.partial(convolve_backward, _product),
     **{op: functools.partial(_pooled_by_torch, op) for op in MAX_POOLING},
-    aten.tanh.default: _tanh,
+    **FORMULAS,
+    aten.where.self: _choose,
     aten._foreach_mul_.Tensor: _scale_each_,
 }
-
-
-def _typical(size: Any) -> int:
-    """A size's value in the call being traced, without making the graph depend on it."""
-    return size if isinstance(size, int) else int(size.node.hint or 0)
 
 
 def has_onednn() -> bool:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-import math
 from typing import Any
 
 import optree
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from .draws import draws
+from .masks import draw_mask
 from .opaque import define, is_in_place, ordered_twin, twin
 from .tracing import Rewrite
 
@@ -32,11 +30,13 @@ class ExactOps(Rewrite):
 
     def __init__(self) -> None:
         self._last_draw: Tensor | None = None
+        self._masks: list[tuple[Tensor, Tensor]] = []  # each as bools and as bytes
 
     def __call__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op is aten.native_dropout.default and _is_usual_dropout(*args) and _masks_are_torchs():
-            mask = self._last_draw = _draw_mask(self._last_draw, args[0].numel(), 1 - args[1])
-            return args[0] * mask.view(args[0].shape) * (1 / (1 - args[1])), mask.view(args[0].shape)
+        if op is aten.native_dropout.default and _is_usual_dropout(*args):
+            return self._dropout(*args)
+        if op is aten.native_dropout_backward.default:
+            return self._dropout_backward(*args)
         if op is aten.nll_loss_forward.default and _has_many_classes(args[0]):
             # Compiled, it need not store every log-probability in order to read one from each row.
             scores, targets, *settings = args
@@ -54,6 +54,18 @@ class ExactOps(Rewrite):
 
     def keep_alive(self) -> list[Tensor]:
         return [] if self._last_draw is None else [self._last_draw]
+
+    def _dropout(self, tensor: Tensor, rate: float, _: bool | None) -> tuple[Tensor, Tensor]:
+        self._last_draw = draw_mask(self._last_draw, tensor.numel(), 1 - rate)
+        mask = self._last_draw.view(tensor.shape)
+        self._masks.append((mask.bool(), mask))
+        return tensor * mask * (1 / (1 - rate)), self._masks[-1][0]
+
+    def _dropout_backward(self, grad: Tensor, given: Tensor, scale: float) -> Any:
+        for bools, mask in self._masks:
+            if bools.untyped_storage() is given.untyped_storage():
+                return grad * mask * scale
+        return NotImplemented
 
 
 def _is_plain(op: Any, args: tuple[Any, ...]) -> bool:
@@ -80,23 +92,3 @@ _check_targets = define("targets", "(Tensor targets, int classes, int ignored) -
 
 def _is_usual_dropout(tensor: Tensor, rate: Any, training: bool | None) -> bool:
     return training is not False and isinstance(rate, float) and 0 < rate < 1 and tensor.is_contiguous()
-
-
-def _mask(after: Tensor | None, size: int, kept: float, generator: torch.Generator | None = None) -> Tensor:
-    """What `bernoulli_` draws, in little over half its time: it makes a double from 53 bits, and compares that."""
-    bits = torch.empty(size, dtype=torch.int64, device="cpu").random_(generator=generator)
-    return bits.bitwise_and_(2**53 - 1) < math.ceil(kept * 2**53)
-
-
-_draw_mask = define(
-    "mask", "(Tensor? after, SymInt size, float kept) -> Tensor", _mask, torch.Tag.nondeterministic_seeded
-)
-
-
-@functools.cache
-def _masks_are_torchs() -> bool:
-    """Some builds of torch draw them with MKL instead."""
-    with _disable_current_modes():
-        ours, theirs = torch.Generator(), torch.Generator()
-        expected = torch.empty(999, dtype=torch.bool, device="cpu").bernoulli_(0.7, generator=theirs)
-        return _mask(None, 999, 0.7, ours).equal(expected) and ours.get_state().equal(theirs.get_state())

@@ -19,6 +19,7 @@ from torch.distributions import Distribution
 
 from ..report import first_line
 from .recurrent import RNN_LIMITS, as_single_nodes
+from .stand_ins import typical
 
 # Dynamo's defaults trade safety for speed. These settings hold only while it captures.
 SETTINGS = {
@@ -56,6 +57,7 @@ class CapturedGraph:
     cause: str | None  # why an earlier capture would not do
     source: frozenset[str]  # the user's lines that made its nodes
     pure: bool  # whether running the graph is all that the Python code does
+    elements: int  # in all of its tensors, as a measure of its work
 
 
 # Runs a graph on its inputs and returns its outputs.
@@ -167,7 +169,7 @@ def _make_backend(call: _Call) -> Callable[..., Any]:
         examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
         copy, marked, outputs = _with_marked_first(module)
         source = frozenset(node.meta.get("stack_trace") or "" for node in module.graph.nodes)
-        graph = CapturedGraph(copy, outputs, examples, call.cause, source, _is_pure())
+        graph = CapturedGraph(copy, outputs, examples, call.cause, source, _is_pure(), _elements(module))
         call.refusal = call.objection(graph) if call.objection else None
         if call.refusal is not None:
             raise CaptureError(call.refusal)
@@ -197,6 +199,11 @@ def _is_pure() -> bool:
 
     changed = [item for item in effects._get_modified_vars() if type(item.mutation_type).__name__.endswith("Existing")]
     return not output.random_calls and all(map(is_put_back, changed))
+
+
+def _elements(module: fx.GraphModule) -> int:
+    values = (node.meta.get("example_value") for node in module.graph.nodes)
+    return sum(typical(value.numel()) for value in values if isinstance(value, Tensor))
 
 
 def _with_marked_first(module: fx.GraphModule) -> tuple[fx.GraphModule, int, int]:

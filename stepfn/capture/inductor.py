@@ -12,10 +12,12 @@ from torch._functorch.compile_utils import fx_graph_cse
 from torch._inductor import config as inductor_config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.cpp_builder import get_cpp_compiler
+from torch._inductor.decomposition import select_decomp_table
 
 from .bundles import bundled_kernels
 from .cpu_kernels import FastKernels, has_onednn
 from .exact_ops import ExactOps
+from .formulas import REDUCTIONS
 from .layouts import DenseJoins, use_channels_last
 from .programs import Compiled
 from .tracing import Rewrite
@@ -69,8 +71,9 @@ class Inductor:
             generated.extend([result] if same_signature else [])
             return result
 
+        table = {**select_decomp_table(), **(REDUCTIONS if self.device.type == "cpu" else {})}
         with torch.no_grad(), inductor_config.patch(SETTINGS), functorch_config.patch(enable_autograd_cache=False):
-            wrapped: Any = compile_fx(module, examples, inner_compile=generate)
+            wrapped: Any = compile_fx(module, examples, inner_compile=generate, decompositions=table)
         if not generated:
             return _without_autograd(lambda values: wrapped(*values))
         # With the same inputs and outputs, the layers around the generated code have nothing to do but take time.

@@ -73,3 +73,8 @@ class StandIns:
         if not isinstance(example, torch.SymInt):
             return value
         return self._env.create_symintnode(example.node.expr.xreplace(self._symbols), hint=value)
+
+
+def typical(size: Any) -> int:
+    """A size's value in the call being traced, without making the graph depend on it."""
+    return size if isinstance(size, int) else int(size.node.hint or 0)

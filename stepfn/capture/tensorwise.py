@@ -1,4 +1,4 @@
-"""The update of a model with many tensors on the CPU: torch's optimizer compiled once, for a vector of any length.
+"""The update of a large model on the CPU: torch's optimizer compiled once, for a vector of any length.
 
 Traced tensor by tensor, the update takes longer to compile than the model does, and on a CPU it runs hardly faster.
 """
@@ -26,8 +26,9 @@ from .tracing import Call, NotYet, trace
 
 PART = "the update"
 MOST_KERNELS = 32
-# Up to this many parameters, the calls from Python would show, and one graph is quick enough to compile.
+# Up to this many parameters one graph is quick enough to compile, and in this little work the calls would show.
 FEW_TENSORS = 16
+FEW_ELEMENTS = 2**21
 
 
 class Parts(NamedTuple):
