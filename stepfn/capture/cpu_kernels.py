@@ -25,6 +25,7 @@ _realize = torch.ops._inductor_test.realize.default
 SMALLEST_ONEDNN_PRODUCT = 2**21
 # Up to this many, a plain loop in the generated code is done before a library call would have started.
 LARGEST_INLINE_PRODUCT = 2**15
+VECTOR_LANES = 16
 MAX_POOLING = (aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default)
 
 
@@ -59,8 +60,10 @@ def _scale_each_(tensors: list[Tensor], factor: Tensor) -> None:
 
 def _matmul(left: Tensor, right: Tensor) -> Any:
     rows, inner, columns = (typical(size) for size in (*left.shape, right.shape[1]))
-    if left.dtype == torch.float32 and rows * inner * columns <= LARGEST_INLINE_PRODUCT and _is_fixed(left, right):
-        return (left.unsqueeze(2) * right.unsqueeze(0)).sum(1)
+    lanes = max(columns, VECTOR_LANES) if columns > 1 else 1  # a short row still takes a whole vector
+    if left.dtype == torch.float32 and rows * inner * lanes <= LARGEST_INLINE_PRODUCT and _is_fixed(left, right):
+        # Stored, or what makes an operand would be repeated for every row or column of the other.
+        return (_realize(left).unsqueeze(2) * _realize(right).unsqueeze(0)).sum(1)
     large = min(rows, inner, columns) > 1 and rows * inner * columns >= SMALLEST_ONEDNN_PRODUCT
     if left.dtype != torch.float32 or not large or not _prefers_onednn():
         return NotImplemented

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+import contextlib
+import gc
+from typing import Any, Iterator, Sequence
 
 import torch
 from torch import Tensor, fx
@@ -30,9 +32,21 @@ SETTINGS = {
     "emulate_precision_casts": torch.__version__ >= "2.13",
     "cpp.min_chunk_size": 2**14,  # as in torch's own kernels, a shorter loop is not worth waking a thread
     "fallback_random": True,  # a rule may replay, compiled, a pass that first ran eagerly
+    "reorder_for_locality": False,  # it puts off the gradients until the end, and so keeps what they are made from
     "triton.cudagraphs": False,
     "freezing": False,
 }
+
+
+@contextlib.contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """Each would walk all of torch's objects, and together they take a tenth of a compile."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 2**30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 class Inductor:
@@ -53,6 +67,7 @@ class Inductor:
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, non_blocking=self.device.type == "cuda")
 
+    @_without_full_collections()
     def compile(self, module: fx.GraphModule, examples: list[Any], values: list[Any]) -> Compiled:
         signature = _signature(module)
         generated: list[Any] = []

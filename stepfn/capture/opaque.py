@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import re
-from types import SimpleNamespace
 from typing import Any, Callable
 
 import torch
 
 _library = torch.library.Library("stepfn", "FRAGMENT")
-# Stands in for `torch.ops.stepfn` in generated code, which then skips a trip through the dispatcher.
-DIRECT = SimpleNamespace()
+# Generated code calls these in place of `torch.ops.stepfn`, which saves a trip through the dispatcher.
+DIRECT: dict[str, Callable[..., Any]] = {}
 
 
 def define(name: str, signature: str, function: Callable[..., Any], *tags: Any, fake: Any = None) -> Any:
@@ -19,7 +18,7 @@ def define(name: str, signature: str, function: Callable[..., Any], *tags: Any, 
     _library.define(name + signature, tags=(torch.Tag.needs_exact_strides, *tags))
     _library.impl(name, function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"stepfn::{name}", fake or function, lib=_library)
-    setattr(DIRECT, name, SimpleNamespace(default=function))
+    DIRECT[f"stepfn_{name}"] = function
     return getattr(torch.ops.stepfn, name).default
 
 

@@ -29,6 +29,7 @@ MOST_KERNELS = 32
 # Up to this many parameters one graph is quick enough to compile, and in this little work the calls would show.
 FEW_TENSORS = 16
 FEW_ELEMENTS = 2**21
+LONG_VECTOR = 2**18
 
 
 class Parts(NamedTuple):
@@ -124,7 +125,7 @@ def update(
     policy: Policy,
     tainted: Tensor | None,
 ) -> Outcome:
-    norm = norm_of(list(mean.grads.values()))
+    norm = norm_of([_length(grad) if _is_long(grad) else grad for grad in mean.grads.values()])
     # The kernels clip as they read, which saves a pass over the gradients.
     factor = (torch.ones_like(norm) if policy.clip_norm is None else clip_factor(norm, policy.clip_norm)).double()
     settings = {span: scheduled[span[0] : span[1]] for span in {job.settings for job in jobs}}
@@ -137,6 +138,16 @@ def update(
             _increment_version(list(grads))
 
     return apply_update(mean, health, policy._replace(clip_norm=None), optimize, tainted, norm)
+
+
+def _is_long(grad: Tensor) -> bool:
+    return grad.numel() >= LONG_VECTOR and grad.dtype == torch.float32 and type(grad) is Tensor and grad.is_contiguous()
+
+
+def _length(grad: Tensor) -> Tensor:
+    """A product uses every thread, and torch's norm only one."""
+    vector = grad.view(-1)
+    return vector.dot(vector).sqrt_()
 
 
 def suits(layout: Layout) -> bool:

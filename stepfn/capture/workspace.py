@@ -2,76 +2,56 @@
 
 from __future__ import annotations
 
-import types
-from typing import Any, Iterator, Sequence
+import inspect
+import re
+import textwrap
+from functools import partial
+from typing import Any, Sequence
 
-import torch
 from torch import Tensor
 
 from .opaque import DIRECT
+from .programs import Compiled
 
-ALLOCATOR = "empty_strided_cpu"
+FIXED_ALLOCATION = re.compile(r"empty_strided_cpu\([\d(), ]+torch\.\w+\)")
+OWN_OPERATION = re.compile(r"torch\.ops\.stepfn\.(\w+)\.default")
 LARGEST_KEPT_BYTES = 2**15
-
-# The size and stride that were asked for, and the buffer.
-Allocation = tuple[Any, Any, Any]
-NOT_KEPT = (None, None, None)
-
-
-class _Replacing:
-    """An object with some of its attributes replaced."""
-
-    def __init__(self, original: Any, **replaced: Any) -> None:
-        vars(self).update(replaced, _original=original)
-
-    def __getattr__(self, name: str) -> Any:
-        return vars(self).setdefault(name, getattr(self._original, name))
 
 
 class Workspace:
-    """Runs generated code that has no branches, and so asks for its buffers in the same order every time."""
+    """Runs generated Python, which must have no branches or loops, with a name in place of each such allocation."""
 
     def __init__(self, generated: Any) -> None:
-        function = getattr(generated, "__func__", generated)
-        self._scope = dict(function.__globals__)  # Inductor shares the original between equal graphs
-        self._scope["torch"] = _Replacing(torch, ops=_Replacing(torch.ops, stepfn=DIRECT))
-        self._allocate = self._scope[ALLOCATOR]
-        self._code: Any = types.FunctionType(function.__code__, self._scope)
-        if function is not generated:
-            self._code = types.MethodType(self._code, generated.__self__)
-        self._kept: list[Allocation] | None = None
+        self._runner = [generated.__self__] if inspect.ismethod(generated) else []
+        self._scope = {**generated.__globals__, **DIRECT}  # Inductor shares the original between equal graphs
+        self._source = OWN_OPERATION.sub(r"stepfn_\1", textwrap.dedent(inspect.getsource(generated)))
+        allocations = FIXED_ALLOCATION.finditer(self._source)
+        buffers = ((f"kept{found.start()}", eval(found[0], self._scope)) for found in allocations)
+        self._kept = {name: buffer for name, buffer in buffers if buffer.nbytes <= LARGEST_KEPT_BYTES}
+        self._code: Compiled = self._first_run
 
     @staticmethod
     def suits(generated: Any) -> bool:
-        return ALLOCATOR in getattr(generated, "__globals__", ())
+        return "empty_strided_cpu" in getattr(generated, "__globals__", ())
 
     def __call__(self, values: list[Any]) -> Sequence[Any]:
-        if self._kept is None:
-            return self._first_run(values)
-        upcoming: Iterator[Allocation] = iter(self._kept)
-        allocate = self._allocate
-
-        def reuse(size: Any, stride: Any, dtype: Any) -> Any:
-            kept_size, kept_stride, buffer = next(upcoming)
-            return buffer if size == kept_size and stride == kept_stride else allocate(size, stride, dtype)
-
-        self._scope[ALLOCATOR] = reuse
-        outputs: Sequence[Any] = self._code(values)
-        return outputs
+        return self._code(values)
 
     def _first_run(self, values: list[Any]) -> Sequence[Any]:
-        made: list[Allocation] = []
-        allocate = self._allocate
-
-        def record(size: Any, stride: Any, dtype: Any) -> Any:
-            buffer = allocate(size, stride, dtype)
-            made.append((size, stride, buffer) if buffer.nbytes <= LARGEST_KEPT_BYTES else NOT_KEPT)
-            return buffer
-
-        self._scope[ALLOCATOR] = record
-        outputs: Sequence[Any] = self._code(values)
-        returned = {output.untyped_storage()._cdata for output in outputs if isinstance(output, Tensor)}
-        self._kept = [
-            NOT_KEPT if item is NOT_KEPT or item[2].untyped_storage()._cdata in returned else item for item in made
-        ]
+        outputs = self._rewritten()(values)
+        returned = {_memory(output) for output in outputs if isinstance(output, Tensor)}
+        self._kept = {name: buffer for name, buffer in self._kept.items() if _memory(buffer) not in returned}
+        self._code = self._rewritten()
         return outputs
+
+    def _rewritten(self) -> Compiled:
+        def name_if_kept(found: re.Match[str]) -> str:
+            return name if (name := f"kept{found.start()}") in self._kept else found[0]
+
+        scope = {**self._scope, **self._kept}
+        exec(compile(FIXED_ALLOCATION.sub(name_if_kept, self._source), "<generated step>", "exec"), scope)
+        return partial(scope.pop("call"), *self._runner)
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
