@@ -43,7 +43,8 @@ class Compilation:
         """Count a call, and return the compiler if that call may use it."""
         self.calls += 1
         if self._wanted and self.captured is None and (self._required or self.calls > EAGER_CALLS):
-            self._start()
+            with self.report.busy():
+                self._start()
         return self.captured
 
     def resume_at(self, calls: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import logging
 import threading
 import time
@@ -33,7 +34,7 @@ class Report:
     @contextlib.contextmanager
     def compiling(self, part: str, cause: str | None) -> Iterator[None]:
         start = time.perf_counter()
-        with self.notice_if_slow():
+        with self.busy():
             yield
         recompiled = f"; recompiled because {cause}" if cause else ""
         self.compiled.append(f"Compiled {part} in {time.perf_counter() - start:.1f} s{recompiled}")
@@ -49,16 +50,20 @@ class Report:
         return "partly compiled" if self._declined else "compiled"
 
     @contextlib.contextmanager
-    def notice_if_slow(self) -> Iterator[None]:
+    def busy(self) -> Iterator[None]:
+        """Around any part of compiling."""
         # A warning, since Python shows nothing lower until logging is configured.
         message = "stepfn is compiling. This is not a hang; later calls reuse the result."
         timer = threading.Timer(SECONDS_BEFORE_NOTICE, self._log, [logging.WARNING, message])
         was_busy, self._busy = self._busy, True
         if not was_busy:
             timer.start()
+        thresholds = gc.get_threshold()
+        gc.set_threshold(*thresholds[:2], 2**30)  # each full collection would walk all of torch's objects
         try:
             yield
         finally:
+            gc.set_threshold(*thresholds)
             timer.cancel()
             self._busy = was_busy
 

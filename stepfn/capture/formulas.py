@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+from functools import partial
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from .tracing import Rewrite, Rewriting
 
 aten = torch.ops.aten
 
@@ -16,6 +20,7 @@ TANH_SERIES = (-1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925, 21844 / 608
 TANH_NEAR_ZERO = {torch.float32: (0.5, 7), torch.bfloat16: (0.04, 1), torch.float16: (0.04, 1)}
 # An image batch with more elements than this does not stay in a core's cache.
 CACHED_ELEMENTS = 2**17
+BATCH_NORM = (aten._native_batch_norm_legit.default, aten.native_batch_norm_backward.default)
 
 
 def _tanh(tensor: Tensor) -> Any:
@@ -42,28 +47,32 @@ def _safe_softmax(scores: Tensor, dim: int, dtype: torch.dtype | None = None) ->
     return weights / torch.where(masked, 1, weights.sum(dim, keepdim=True))
 
 
-def _sum(images: Tensor, dims: Sequence[int] | None, keepdim: bool = False, **options: Any) -> Any:
-    if options.get("dtype") is not None or not _is_per_channel(images, dims):
-        return NotImplemented
-    return images.sum((2, 3), keepdim).sum(0, keepdim)
-
-
-def _var_mean(images: Tensor, dims: Sequence[int] | None = None, *, correction: Any = 1, keepdim: bool = False) -> Any:
-    if correction != 0 or not _is_per_channel(images, dims):
-        return NotImplemented
-    means = images.mean((2, 3), keepdim=True)
-    variances = (images - means).square().mean((2, 3), keepdim=True)
-    mean = means.mean(0, keepdim=True)
-    variance = (variances + (means - mean).square()).mean(0, keepdim=True)
-    return (variance, mean) if keepdim else (variance.flatten(), mean.flatten())
-
-
-def _is_per_channel(images: Tensor, dims: Sequence[int] | None) -> bool:
+def _batch_norm(op: Any, images: Tensor, *rest: Any) -> Any:
     """Inductor would walk the whole batch once for every sixteen channels. Image by image, it is read only once."""
-    plain = images.ndim == 4 and images.dtype == torch.float32 and sorted(dims or ()) == [0, 2, 3]
-    return plain and statically_known_true(images.numel() > CACHED_ELEMENTS) and statically_known_true(images.size(0) > 1)
+    large = statically_known_true(images.numel() > CACHED_ELEMENTS) and statically_known_true(images.size(0) > 1)
+    if images.ndim != 4 or images.dtype != torch.float32 or not large:
+        return NotImplemented
+    with Rewriting([_ImageByImage()]):
+        return decomposition_table[op](images, *rest)
 
 
-FORMULAS: dict[Any, Callable[..., Any]] = {aten.tanh.default: _tanh, aten._safe_softmax.default: _safe_softmax}
-# These show only once Inductor has taken batch norm apart.
-REDUCTIONS: dict[Any, Callable[..., Any]] = {aten.sum.dim_IntList: _sum, aten.var_mean.correction: _var_mean}
+class _ImageByImage(Rewrite):
+    def __call__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op not in (aten.sum.dim_IntList, aten.var_mean.correction) or args[1:] != ([0, 2, 3],):
+            return NotImplemented
+        images = args[0]
+        if op is aten.sum.dim_IntList:
+            return NotImplemented if kwargs else images.sum((2, 3)).sum(0)
+        if kwargs != {"correction": 0, "keepdim": True}:
+            return NotImplemented
+        means = images.mean((2, 3), keepdim=True)
+        variances = (images - means).square().mean((2, 3), keepdim=True)
+        mean = means.mean(0, keepdim=True)
+        return (variances + (means - mean).square()).mean(0, keepdim=True), mean
+
+
+FORMULAS: dict[Any, Callable[..., Any]] = {
+    aten.tanh.default: _tanh,
+    aten._safe_softmax.default: _safe_softmax,
+    **{op: partial(_batch_norm, op) for op in BATCH_NORM},
+}

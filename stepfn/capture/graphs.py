@@ -83,7 +83,7 @@ class LossGraphs:
             return None
         cause = None if usual else f"the shapes changed from {self._usual_shapes} to {shapes}"
         try:
-            with self._report.notice_if_slow():
+            with self._report.busy():
                 traced = self._frontend.capture_and_run((self._forward, *batch), execute, usual, cause, self._objection)
         except CaptureError as error:
             self._unconfirmed = str(error)

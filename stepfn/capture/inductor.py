@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
-from typing import Any, Iterator, Sequence
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor, fx
@@ -14,12 +12,10 @@ from torch._functorch.compile_utils import fx_graph_cse
 from torch._inductor import config as inductor_config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.cpp_builder import get_cpp_compiler
-from torch._inductor.decomposition import select_decomp_table
 
 from .bundles import bundled_kernels
 from .cpu_kernels import FastKernels, has_onednn
 from .exact_ops import ExactOps
-from .formulas import REDUCTIONS
 from .layouts import DenseJoins, use_channels_last
 from .programs import Compiled
 from .tracing import Rewrite
@@ -36,17 +32,6 @@ SETTINGS = {
     "triton.cudagraphs": False,
     "freezing": False,
 }
-
-
-@contextlib.contextmanager
-def _without_full_collections() -> Iterator[None]:
-    """Each would walk all of torch's objects, and together they take a tenth of a compile."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(*thresholds[:2], 2**30)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 class Inductor:
@@ -67,7 +52,6 @@ class Inductor:
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, non_blocking=self.device.type == "cuda")
 
-    @_without_full_collections()
     def compile(self, module: fx.GraphModule, examples: list[Any], values: list[Any]) -> Compiled:
         signature = _signature(module)
         generated: list[Any] = []
@@ -86,9 +70,8 @@ class Inductor:
             generated.extend([result] if same_signature else [])
             return result
 
-        table = {**select_decomp_table(), **(REDUCTIONS if self.device.type == "cpu" else {})}
         with torch.no_grad(), inductor_config.patch(SETTINGS), functorch_config.patch(enable_autograd_cache=False):
-            wrapped: Any = compile_fx(module, examples, inner_compile=generate, decompositions=table)
+            wrapped: Any = compile_fx(module, examples, inner_compile=generate)
         if not generated:
             return _without_autograd(lambda values: wrapped(*values))
         # With the same inputs and outputs, the layers around the generated code have nothing to do but take time.

@@ -63,7 +63,7 @@ def trace(
 
     def flat(*_: Any) -> list[Any]:
         scalars = Scalars(stand_ins.integers)
-        with _Rewriting(rewrites), scalars, BeforeAutograd(scalars):
+        with Rewriting(rewrites), scalars, BeforeAutograd(scalars):
             result = call.body(fakes[: len(inputs)], *fake_state)
             outputs, assemble = _flatten_result(result, fakes, scalars)
         layouts.append(assemble)
@@ -78,7 +78,7 @@ def trace(
     return Trace(module, arguments, used, written, layouts[0], stand_ins.size_guard)
 
 
-class _Rewriting(TorchDispatchMode):
+class Rewriting(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, rewrites: Sequence[Rewrite]) -> None:
