@@ -9,17 +9,14 @@ from typing import Any, Callable
 import optree
 import torch
 from torch import Tensor
-from torch._inductor import test_operators  # noqa: F401 (it defines `realize`)
 
 from .convolutions import convolve, convolve_backward
 from .formulas import FORMULAS
-from .opaque import define, twin
+from .opaque import define, stored, twin
 from .stand_ins import typical
 from .tracing import Rewrite
 
 aten = torch.ops.aten
-# The identity, through memory. `as_strided` would do that too, but Inductor then loses the offset of a view.
-_realize = torch.ops._inductor_test.realize.default
 
 # Below this many multiplications, oneDNN's cost per call outweighs its speed.
 SMALLEST_ONEDNN_PRODUCT = 2**21
@@ -43,19 +40,19 @@ def _with_scalars_stored(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     if not any(tensor.ndim for tensor in tensors) or all(tensor.ndim for tensor in tensors):
         return NotImplemented
     narrow = {tensor.dtype for tensor in tensors if tensor.ndim} == {torch.float32}
-    return op(*(_stored(arg, narrow) if isinstance(arg, Tensor) and not arg.ndim else arg for arg in args), **kwargs)
 
+    def prepared(arg: Any) -> Any:
+        if not isinstance(arg, Tensor) or arg.ndim:
+            return arg
+        return stored(arg.float() if narrow and arg.dtype == torch.float64 else arg)
 
-def _stored(scalar: Tensor, narrow: bool = False) -> Tensor:
-    scalar = scalar.float() if narrow and scalar.dtype == torch.float64 else scalar
-    stored: Tensor = _realize(scalar)
-    return stored
+    return op(*map(prepared, args), **kwargs)
 
 
 def _scale_each_(tensors: list[Tensor], factor: Tensor) -> None:
-    stored = _stored(factor)
+    factor = stored(factor)
     for tensor in tensors:
-        tensor.mul_(stored)
+        tensor.mul_(factor)
 
 
 def _matmul(left: Tensor, right: Tensor) -> Any:
@@ -63,7 +60,7 @@ def _matmul(left: Tensor, right: Tensor) -> Any:
     lanes = max(columns, VECTOR_LANES) if columns > 1 else 1  # a short row still takes a whole vector
     if left.dtype == torch.float32 and rows * inner * lanes <= LARGEST_INLINE_PRODUCT and _is_fixed(left, right):
         # Stored, or what makes an operand would be repeated for every row or column of the other.
-        return (_realize(left).unsqueeze(2) * _realize(right).unsqueeze(0)).sum(1)
+        return (stored(left).unsqueeze(2) * stored(right).unsqueeze(0)).sum(1)
     large = min(rows, inner, columns) > 1 and rows * inner * columns >= SMALLEST_ONEDNN_PRODUCT
     if left.dtype != torch.float32 or not large or not _prefers_onednn():
         return NotImplemented
@@ -85,7 +82,8 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 
 def _choose(condition: Tensor, chosen: Tensor, other: Tensor) -> Any:
     """Generated code reads bools slowly, so a mask that becomes numbers, as attention's does, is stored as those."""
-    return NotImplemented if chosen.ndim or other.ndim else _realize(torch.where(condition, chosen, other))
+    numbers = condition.ndim and not (chosen.ndim or other.ndim)
+    return stored(torch.where(condition, chosen, other)) if numbers else NotImplemented
 
 
 def _pooled_by_torch(op: Any, *args: Any) -> Any:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from .opaque import stored
 from .tracing import Rewrite, Rewriting
 
 aten = torch.ops.aten
@@ -24,7 +25,7 @@ BATCH_NORM = (aten._native_batch_norm_legit.default, aten.native_batch_norm_back
 
 
 def _tanh(tensor: Tensor) -> Any:
-    """A third of the library's time. The form with `exp` would lose digits near 0."""
+    """Half of the library's time. The form with `exp` would lose digits near 0."""
     if tensor.dtype not in TANH_NEAR_ZERO:
         return NotImplemented
     limit, terms = TANH_NEAR_ZERO[tensor.dtype]
@@ -34,7 +35,8 @@ def _tanh(tensor: Tensor) -> Any:
     for coefficient in reversed(TANH_SERIES[:terms]):
         series = (series + coefficient) * square
     far = 1 - 2 / ((2 * size).exp() + 1)
-    return torch.where(size < limit, wide + wide * series, torch.where(wide < 0, -far, far)).to(tensor.dtype)
+    result = torch.where(size < limit, wide * (1 + series), torch.where(wide < 0, -far, far))
+    return stored(result.to(tensor.dtype))  # or backward would keep the `exp`, and repeat the rest
 
 
 def _safe_softmax(scores: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
@@ -44,7 +46,7 @@ def _safe_softmax(scores: Tensor, dim: int, dtype: torch.dtype | None = None) ->
     largest = scores.amax(dim, keepdim=True)
     masked = largest == -torch.inf
     weights = (scores - torch.where(masked, 0, largest)).exp()
-    return weights / torch.where(masked, 1, weights.sum(dim, keepdim=True))
+    return (weights / torch.where(masked, 1, weights.sum(dim, keepdim=True))).contiguous()
 
 
 def _batch_norm(op: Any, images: Tensor, *rest: Any) -> Any:

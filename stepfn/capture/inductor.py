@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import threading
 from typing import Any, Sequence
 
 import torch
@@ -12,6 +14,7 @@ from torch._functorch.compile_utils import fx_graph_cse
 from torch._inductor import config as inductor_config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.cpp_builder import get_cpp_compiler
+from torch._inductor.cpu_vec_isa import pick_vec_isa
 
 from .bundles import bundled_kernels
 from .cpu_kernels import FastKernels, has_onednn
@@ -42,6 +45,7 @@ class Inductor:
                 get_cpp_compiler()
             except Exception as error:
                 raise RuntimeError("no C++ compiler was found; install g++ or clang, or set CXX") from error
+            _processor_probe()
             # glibc hands freed memory back to the system, to be faulted in again on every step, until it has seen a
             # block of about that size freed. This is the largest that it learns from. No page of it is touched.
             torch.empty(2**25 - 2**16, dtype=torch.uint8, device=device)
@@ -53,6 +57,8 @@ class Inductor:
         return tensor.to(self.device, non_blocking=self.device.type == "cuda")
 
     def compile(self, module: fx.GraphModule, examples: list[Any], values: list[Any]) -> Compiled:
+        if self.device.type == "cpu":
+            _processor_probe().join()
         signature = _signature(module)
         generated: list[Any] = []
 
@@ -79,6 +85,14 @@ class Inductor:
         branches = any(isinstance(child, fx.GraphModule) for child in module.children())
         reuses = self.device.type == "cpu" and not branches and Workspace.suits(code)
         return _without_autograd(Workspace(code) if reuses else code)
+
+
+@functools.cache
+def _processor_probe() -> threading.Thread:
+    """Inductor tries out the vector instructions in child processes, which can run while the loss is captured."""
+    thread = threading.Thread(target=pick_vec_isa)
+    thread.start()
+    return thread
 
 
 def _signature(module: fx.GraphModule) -> tuple[int, int]:

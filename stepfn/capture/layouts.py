@@ -8,6 +8,7 @@ import torch
 from torch import fx
 from torch._inductor.inductor_prims import force_stride_order
 from torch._prims_common import suggest_memory_format
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .tracing import Rewrite
 
@@ -22,7 +23,7 @@ class DenseJoins(Rewrite):
     """Inductor turns a `cat` with one non-empty tensor, as into an empty cache, into a copy that keeps its strides."""
 
     def __call__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op is not aten.cat.default:
+        if op is not aten.cat.default or sum(statically_known_true(part.numel() > 0) for part in args[0]) > 1:
             return NotImplemented
         joined = op(*args, **kwargs)
         return joined.clone(memory_format=suggest_memory_format(joined))
@@ -33,7 +34,7 @@ def use_channels_last(graph: fx.Graph) -> None:
 
     Inductor then carries the layout forward, and drops every conversion that has become needless.
     """
-    if any(node.target in READ_STRIDES and node.all_input_nodes[0].meta["val"].ndim for node in graph.nodes):
+    if any(node.target in READ_STRIDES for node in graph.nodes):
         return
     converted: dict[fx.Node, fx.Node] = {}
     for node in list(graph.nodes):

@@ -114,4 +114,4 @@ def _tempered(word: Tensor) -> Tensor:
 
 
 def _shifted_right(word: Tensor, bits: int) -> Tensor:
-    return word.bitwise_right_shift(bits) & (2 ** (32 - bits) - 1)
+    return word.bitwise_right_shift(bits) & ((1 << 32 - bits) - 1)

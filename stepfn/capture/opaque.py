@@ -1,4 +1,4 @@
-"""Twins of torch operations that the compiler cannot look into, so it calls torch's own kernel."""
+"""Operations that the compiler cannot look into, such as twins of torch's, for which it calls torch's own kernel."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import re
 from typing import Any, Callable
 
 import torch
+from torch._inductor import test_operators  # noqa: F401 (it defines `realize`)
 
 _library = torch.library.Library("stepfn", "FRAGMENT")
 # Generated code calls these in place of `torch.ops.stepfn`, which saves a trip through the dispatcher.
@@ -20,6 +21,12 @@ def define(name: str, signature: str, function: Callable[..., Any], *tags: Any, 
     torch.library.register_fake(f"stepfn::{name}", fake or function, lib=_library)
     DIRECT[f"stepfn_{name}"] = function
     return getattr(torch.ops.stepfn, name).default
+
+
+def stored(tensor: torch.Tensor) -> torch.Tensor:
+    """The identity, through memory. `as_strided` would do that too, but Inductor then loses the offset of a view."""
+    result: torch.Tensor = torch.ops._inductor_test.realize.default(tensor)
+    return result
 
 
 def is_in_place(op: Any) -> bool:

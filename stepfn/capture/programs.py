@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Hashable, NamedTuple, Protocol, Sequence
+import contextlib
+from typing import Any, Callable, Hashable, Iterator, NamedTuple, Protocol, Sequence
 
 import torch
 from torch import Tensor, fx
@@ -89,7 +90,7 @@ class Programs:
         state_fits: Callable[..., bool] = always
         again = part in self._parts_compiled
         cause = "the optimizer, the sizes or the set of gradients changed" if again else self._cause
-        try:
+        with stepping_down(part, self._decline):
             state_fits = guard(state)
             gradients = torch.is_grad_enabled()
             with self._report.compiling(part, cause), torch.inference_mode(False), torch.set_grad_enabled(gradients):
@@ -97,14 +98,21 @@ class Programs:
                 values = [*inputs, *state]
                 compiled = self._compiler.compile(traced.module, traced.arguments, [values[i] for i in traced.used])
                 program = Program(state_fits, traced.size_guard(), _bind(traced, compiled))
-        except NotYet:
-            return Program(state_fits, None, None)
-        except Exception as error:
-            logger.debug("Compiling %s failed", part, exc_info=True)
-            self._decline(part, first_line(error))
-            return Program(state_fits, None, None)
-        self._parts_compiled.add(part)
-        return program
+            self._parts_compiled.add(part)
+            return program
+        return Program(state_fits, None, None)
+
+
+@contextlib.contextmanager
+def stepping_down(part: str, decline: Callable[[str, str], None]) -> Iterator[None]:
+    """Around an attempt to compile. If it fails, the code after the block goes on without it."""
+    try:
+        yield
+    except NotYet:
+        pass
+    except Exception as error:
+        logger.debug("Compiling %s failed", part, exc_info=True)
+        decline(part, first_line(error))
 
 
 def guard(tensors: list[Tensor]) -> Callable[..., bool]:

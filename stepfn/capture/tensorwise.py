@@ -15,14 +15,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ..gradients import Gradients
-from ..report import Report, first_line, logger
+from ..report import Report
 from ..skips import Health
 from ..trees import leaves_of
 from ..update import Outcome, Policy, apply_update, clip_factor, norm_of
 from ..window import Mean
 from .optimizers import SCHEDULED, Layout, traced_step
-from .programs import Compiled, GraphCompiler, always, guard
-from .tracing import Call, NotYet, trace
+from .programs import Compiled, GraphCompiler, always, guard, stepping_down
+from .tracing import Call, trace
 
 PART = "the update"
 MOST_KERNELS = 32
@@ -76,14 +76,9 @@ class TensorwiseUpdate:
         # Largest first, since the compiler decides by the first length whether to use threads.
         members.sort(key=lambda member: -parts.params[member[0]].numel())
         fits: Callable[..., bool] = always
-        try:
+        with stepping_down(PART, self._report.decline):
             fits = guard(tensors)
             return _Plan(key, fits, [self._job(index, group, span, parts) for index, (group, span) in members])
-        except NotYet:
-            pass
-        except Exception as error:
-            logger.debug("Compiling the update failed", exc_info=True)
-            self._report.decline(PART, first_line(error))
         return _Plan(key, fits, None)
 
     def _job(self, index: int, group: Layout, span: tuple[int, int], parts: Parts) -> _Job:

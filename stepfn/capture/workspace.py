@@ -53,5 +53,5 @@ class Workspace:
         return partial(scope.pop("call"), *self._runner)
 
 
-def _memory(tensor: Tensor) -> int:
+def _memory(tensor: Tensor) -> Any:
     return tensor.untyped_storage()._cdata

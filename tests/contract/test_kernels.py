@@ -1,5 +1,8 @@
 """Layers for which the CPU's compiled step has a form of its own, against torch's."""
 
+import itertools
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +10,16 @@ from torch import nn
 
 import stepfn
 
-from ..harness import Twins, assert_close, assert_wholly_compiled, batches, compiles, cross_entropy, sgd
+from ..harness import (
+    Twins,
+    assert_close,
+    assert_identical,
+    assert_wholly_compiled,
+    batches,
+    compiles,
+    cross_entropy,
+    sgd,
+)
 
 
 class Recurrent(nn.Module):
@@ -106,6 +118,86 @@ def test_tanh_of_every_16_bit_number_is_within_one_rounding(cpu, dtype):
     evaluate = stepfn.make_eval_step(nn.Tanh(), loss_fn=lambda model, x: (x[0].float(), model(x)), compile=True)
     info = torch.finfo(dtype)
     torch.testing.assert_close(evaluate(values).aux, values.tanh(), rtol=info.eps, atol=info.tiny, equal_nan=True)
+
+
+@pytest.mark.kernels
+def test_tanh_in_float32_is_within_three_roundings(cpu):
+    values = torch.arange(-(2**31), 2**31, 1021).int().view(torch.float32)
+    values = torch.cat([values, torch.tensor([0.0, -0.0, 0.5, torch.inf, -torch.inf])])
+    evaluate = stepfn.make_eval_step(nn.Tanh(), loss_fn=lambda model, x: (x[0], model(x)), compile=True)
+    result, expected = evaluate(values).aux, values.double().tanh()
+    torch.testing.assert_close(result.double(), expected, rtol=3 * 2**-24, atol=0, equal_nan=True)
+    assert result.signbit()[-5:].equal(expected.signbit()[-5:])
+
+
+@pytest.mark.kernels
+def test_attention_with_dropout_and_a_row_that_is_all_masked(cpu):
+    def loss_fn(model, x, y):
+        heads = model(x).view(8, 2, 48, 4)
+        mask = torch.ones(48, 48, dtype=torch.bool).tril(-1) & (y != 1).view(8, 1, 1, 1)
+        return F.scaled_dot_product_attention(heads * 3, heads.sin(), heads, mask, dropout_p=0.2).square().mean()
+
+    twins = Twins(cpu, lambda: nn.Linear(5, 384), loss_fn=loss_fn)
+    twins.train(batches(5))
+    assert_wholly_compiled(twins.step)
+
+
+@pytest.mark.parametrize("training", [pytest.param(True, marks=pytest.mark.kernels), False])
+def test_batch_norm_of_large_images(cpu, training):
+    def model():
+        norm = nn.BatchNorm2d(19).train(training)
+        return nn.Sequential(nn.Conv2d(2, 19, 1, bias=False), norm, nn.Softplus(), nn.AvgPool2d(47), nn.Flatten())
+
+    twins = Twins(cpu, model)
+    offsets = torch.tensor([0, 1, 5]).view(3, 1, 1, 1)  # so that the images' own means differ
+    twins.train([(torch.randn(3, 2, 47, 51) + offsets, torch.randint(19, (3,))) for _ in range(5)])
+    assert_wholly_compiled(twins.step)
+
+
+def torchs_mask(size, kept, generator=None):
+    return torch.empty(size, dtype=torch.uint8).bernoulli_(kept, generator=generator)
+
+
+@pytest.mark.kernels
+def test_long_masks_are_torchs_from_any_place_in_the_stream(cpu):
+    from stepfn.capture import masks
+
+    def works_by_words():  # unlike a build that draws with MKL
+        bits = torch.empty(99, dtype=torch.int64).random_(generator=torch.manual_seed(0)) % 2**53
+        return torch.empty(99, dtype=torch.bool).bernoulli_(0.5, generator=torch.manual_seed(0)).equal(bits < 2**52)
+
+    assert (masks.fast_kernel() is not None) == works_by_words()
+    draws_per_chunk = masks.CHUNK_WORDS // 2
+    sizes = (2**14, draws_per_chunk - 1, draws_per_chunk, draws_per_chunk + 1, 2 * draws_per_chunk, 200_003)
+    for words_used, size, kept in itertools.product((0, 1, 2, 623, 624, 625), sizes, (1e-3, 0.9)):
+        results = []
+        for draw in (partial(torchs_mask, size), partial(masks.draw_mask, None, size)):
+            torch.manual_seed(size)
+            torch.rand(words_used)
+            results.append((draw(kept), torch.get_rng_state(), torch.randn(3), draw(kept), torch.get_rng_state()))
+        assert_identical(*results)
+
+
+@pytest.mark.kernels
+def test_a_draw_next_to_the_rate_is_decided_by_all_53_bits(cpu):
+    from stepfn.capture.masks import draw_mask
+
+    first_draws = torch.empty(4, dtype=torch.int64).random_(generator=torch.manual_seed(1)) % 2**53
+    for bits, offset in itertools.product(first_draws.tolist(), (-(2**31), -1, 0, 1, 2**31)):
+        kept = (bits + offset) / 2**53
+        expected = torchs_mask(2**14, kept, torch.manual_seed(1))
+        torch.manual_seed(1)
+        assert_identical(draw_mask(None, 2**14, kept), expected)
+
+
+@pytest.mark.kernels
+def test_an_equal_step_finds_its_code_in_the_cache(cpu):
+    from torch._dynamo.utils import counters
+
+    Twins(cpu).train(batches(3))
+    hits = counters["inductor"]["fxgraph_cache_hit"]
+    Twins(cpu).train(batches(3))
+    assert counters["inductor"]["fxgraph_cache_hit"] == hits + 1
 
 
 @pytest.mark.parametrize("rate", [1e-9, 0.1, 0.5, 0.999])

@@ -1,4 +1,4 @@
-"""Models with enough parameters that the CPU compiles one update for vectors of any length."""
+"""Models large enough that the CPU compiles one update for vectors of any length."""
 
 from functools import partial
 
@@ -70,6 +70,15 @@ def test_groups_layouts_and_dtypes(cpu):
     twins = Twins(cpu, Assorted, in_groups, scheduler=schedulers, accumulate=2, clip_norm=0.5)
     twins.train(batches(10))
     assert "Compiled the update" in twins.step.explain()
+
+
+@pytest.mark.parametrize("rule", [None, lambda params, grads, grad_at: grad_at(params)], ids=["plain", "rule"])
+def test_a_few_large_tensors_are_updated_in_the_same_way(cpu, rule):
+    twins = Twins(cpu, lambda: nn.Linear(5, 2**18), clip_norm=0.1, grad_rule=rule)
+    twins.train(batches(5))
+    assert "Compiled the update" in twins.step.explain()
+    assert twins.step(*poisoned()).skipped
+    twins.check()
 
 
 def test_a_bad_window_changes_nothing(cpu):
