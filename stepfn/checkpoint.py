@@ -106,7 +106,7 @@ def load_objects(recipe: Recipe, state: Mapping[str, Any]) -> None:
 def _load_optimizers(recipe: Recipe, state: Mapping[str, Any]) -> None:
     # torch would go on to update the very tensors that it is given.
     for optimizer, saved in zip(recipe.optimizers, copy.deepcopy(state["optimizers"])):
-        _own_part(optimizer).load_state_dict(optimizer, saved["state"])
+        _own_part(optimizer).load_state_dict(saved["state"])
         for name, inner in _wrapped(optimizer).items():
             inner.load_state_dict(saved["wrapped"][name])
             if "param_groups" in vars(optimizer) and not share_of(optimizer):  # loading replaced the list they shared
@@ -126,7 +126,7 @@ def misfit(reason: str) -> StepError:
 
 
 def _optimizer_state(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, Any]:
-    state, share = _own_part(optimizer).state_dict(optimizer), share_of(optimizer)
+    state, share = _own_part(optimizer).state_dict(), share_of(optimizer)
     kind = " around ".join(type(item).__name__ for item in (optimizer, *_inside(optimizer).values()))
     return {
         "class": f"{kind}, {share}" if share else kind,
@@ -137,9 +137,10 @@ def _optimizer_state(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str
     }
 
 
-def _own_part(optimizer: Optimizer) -> type[Optimizer]:
+def _own_part(optimizer: Optimizer) -> Any:
     """Whose state dict to use. ZeRO's needs a collective, and the optimizer inside it has this rank's moments."""
-    return Optimizer if share_of(optimizer) else type(optimizer)
+    lineage = type(optimizer).__mro__
+    return super(lineage[lineage.index(Optimizer) - 1], optimizer) if share_of(optimizer) else optimizer
 
 
 def _entries(optimizer_state: Mapping[str, Any]) -> int:

@@ -12,6 +12,7 @@ from typing import Iterator
 logger = logging.getLogger("stepfn")
 
 SECONDS_BEFORE_NOTICE = 3.0
+NEVER = 2**30
 
 
 class Report:
@@ -59,11 +60,12 @@ class Report:
         if not was_busy:
             timer.start()
         thresholds = gc.get_threshold()
-        gc.set_threshold(*thresholds[:2], 2**30)  # each full collection would walk all of torch's objects
+        gc.set_threshold(*thresholds[:2], NEVER)  # each full collection would walk all of torch's objects
         try:
             yield
         finally:
-            gc.set_threshold(*thresholds)
+            if thresholds[2] != NEVER:  # or it is another compile's to put back
+                gc.set_threshold(*thresholds)
             timer.cancel()
             self._busy = was_busy
 

@@ -1,4 +1,5 @@
 import collections
+import gc
 import importlib.util
 import os
 
@@ -14,6 +15,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 torch.set_num_threads(1)  # the tests run in parallel; those about threads set their own
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 # A new backend joins the contract suite with a line here.
 UNAVAILABLE = {
@@ -36,6 +38,10 @@ def pytest_addoption(parser):
         action="store_true",
         help="generate code for every traced graph; by default only tests marked `kernels` do, to save time",
     )
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that torch and the other libraries have imported
 
 
 def pytest_terminal_summary(terminalreporter):

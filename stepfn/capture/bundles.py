@@ -28,6 +28,7 @@ def bundled_kernels() -> ContextManager[Any]:
 
 
 def _put_off(_: AsyncCompile, argument_types: list[str], code: str) -> _Unbuilt:
+    """Inductor wraps the code for Python and hands it to `load_async`, which here only takes note of it."""
     load = mock.Mock()
     binder: Any = type("Binder", (CppPythonBindingsCodeCache,), {"load_async": load})
     binder.load_pybinding_async(argument_types, code)
@@ -37,9 +38,9 @@ def _put_off(_: AsyncCompile, argument_types: list[str], code: str) -> _Unbuilt:
 def _build_and_wait(compiler: AsyncCompile, scope: dict[str, Any]) -> None:
     sources = {name: value.source for name, value in scope.items() if isinstance(value, _Unbuilt)}
     bundles = _share_out(sources, get_compile_threads())
+    submit = compiler.submit if len(bundles) > 1 else None  # without a pool, it would wait for its own lock
     builds = [
-        CppPythonBindingsCodeCache.load_async(_joined(list(bundle.values())), submit_fn=compiler.submit)
-        for bundle in bundles
+        CppPythonBindingsCodeCache.load_async(_joined(list(bundle.values())), submit_fn=submit) for bundle in bundles
     ]
     for bundle, build in zip(bundles, builds):
         first = build()

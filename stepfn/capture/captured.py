@@ -80,7 +80,7 @@ class Captured:
         return None if result is None else (detached_tensor(result[0]), result[1])
 
     def train(self, batch: Batch, recipe: Recipe, owned: Owned, health: Health, closing: Closing | None) -> Pass | None:
-        rule = None
+        rule, closes = None, closing is not None
         if closing is not None and self._is_large(owned):
             closing = None
         if closing is not None and recipe.grad_rule is not None:
@@ -93,6 +93,8 @@ class Captured:
         loss, aux, made = result
         if isinstance(made, Outcome):
             return Pass(loss, aux, {}, made)
+        if closes and made is not None and self._is_large(owned):
+            self._report.remark(LARGE)
         return Pass(loss, aux, {param: grad for param, grad in zip(owned.params, made or ()) if grad is not None})
 
     def update(
@@ -183,7 +185,6 @@ class Captured:
             closing = None
         self._heavy = self._heavy or graph.elements > tensorwise.FEW_ELEMENTS
         if self._is_large(owned):
-            self._report.remark(LARGE)
             closing = None
         optimizers = None if closing is None else self._optimizers(recipe)
         ran: Ran | None = None

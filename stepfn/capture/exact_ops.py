@@ -58,8 +58,9 @@ class ExactOps(Rewrite):
     def _dropout(self, tensor: Tensor, rate: float, _: bool | None) -> tuple[Tensor, Tensor]:
         self._last_draw = draw_mask(self._last_draw, tensor.numel(), 1 - rate)
         mask = self._last_draw.view(tensor.shape)
-        self._masks.append((mask.bool(), mask))
-        return tensor * mask * (1 / (1 - rate)), self._masks[-1][0]
+        bools = mask.bool()
+        self._masks.append((bools, mask))
+        return tensor * mask * (1 / (1 - rate)), bools
 
     def _dropout_backward(self, grad: Tensor, given: Tensor, scale: float) -> Any:
         for bools, mask in self._masks:

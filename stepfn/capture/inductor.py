@@ -9,6 +9,7 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor, fx
 from torch._C import _set_grad_enabled
+from torch._dynamo.convert_frame import compile_lock
 from torch._functorch import config as functorch_config
 from torch._functorch.compile_utils import fx_graph_cse
 from torch._inductor import config as inductor_config
@@ -76,7 +77,8 @@ class Inductor:
             generated.extend([result] if same_signature else [])
             return result
 
-        with torch.no_grad(), inductor_config.patch(SETTINGS), functorch_config.patch(enable_autograd_cache=False):
+        uncached = functorch_config.patch(enable_autograd_cache=False)
+        with compile_lock, torch.no_grad(), inductor_config.patch(SETTINGS), uncached:
             wrapped: Any = compile_fx(module, examples, inner_compile=generate)
         if not generated:
             return _without_autograd(lambda values: wrapped(*values))

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 from typing import Any, Callable
 
 import torch
 from torch import Tensor
+from torch._dynamo.convert_frame import compile_lock
 from torch._inductor import config as inductor_config
 from torch._inductor.compile_fx import compile_fx_inner
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -30,10 +32,20 @@ LEFT, NEXT, WORDS = 1, 2, slice(3, 3 + STATE_WORDS)
 
 Kernel = Callable[[list[Tensor]], Any]
 
+# Only torch's own kernel can lock the generator. Once another thread is seen to draw, all masks are left to that.
+generator_is_shared = threading.Event()
+
 
 def _mask(after: Tensor | None, size: int, kept: float) -> Tensor:
-    kernel = fast_kernel() if size >= SHORTEST_FAST_MASK else None
-    return _empty(after, size, kept).bernoulli_(kept) if kernel is None else _draw(kernel, size, kept)
+    kernel = fast_kernel() if size >= SHORTEST_FAST_MASK and not generator_is_shared.is_set() else None
+    if kernel is not None:
+        before = torch.get_rng_state()
+        mask, state = _draw(kernel, before, size, kept)
+        if torch.get_rng_state().equal(before):
+            torch.set_rng_state(state)
+            return mask
+        generator_is_shared.set()
+    return _empty(after, size, kept).bernoulli_(kept)
 
 
 def _empty(after: Tensor | None, size: int, kept: float) -> Tensor:
@@ -48,21 +60,24 @@ draw_mask = define(
 @functools.cache
 def fast_kernel() -> Kernel | None:
     """`None` unless it does just what torch does. Some builds of torch draw with MKL instead."""
-    ours, theirs, size = torch.Generator(), torch.Generator(), CHUNK_WORDS + 999
-    expected = _empty(None, size, 0.7).bernoulli_(0.7, generator=theirs)
+    generator, size = torch.Generator(), CHUNK_WORDS + 999
+    before = generator.get_state()
+    expected = _empty(None, size, 0.7).bernoulli_(0.7, generator=generator), generator.get_state()
     try:
         kernel = _compile()
-        same = _draw(kernel, size, 0.7, ours).equal(expected) and ours.get_state().equal(theirs.get_state())
+        same = all(map(torch.equal, _draw(kernel, before, size, 0.7), expected))
     except Exception:  # a step is under way, and cannot step down any more
         logger.debug("Compiling dropout's masks failed", exc_info=True)
         return None
     return kernel if same else None
 
 
-def _draw(kernel: Kernel, size: int, kept: float, generator: torch.Generator = torch.default_generator) -> Tensor:
-    state = generator.get_state().view(torch.int64)
+def _draw(kernel: Kernel, state: Tensor, size: int, kept: float) -> tuple[Tensor, Tensor]:
+    """The mask that a generator in `state` would draw, and its state afterwards."""
+    state = state.clone().view(torch.int64)
     start = STATE_WORDS + 1 - int(state[LEFT]) % 2**32
-    words, decisions = _words(KERNEL_WORDS + STATE_WORDS), _words(KERNEL_WORDS + 2)[start % 2 :]
+    words = _words(KERNEL_WORDS + STATE_WORDS)
+    decisions = _words(KERNEL_WORDS + 1)[start % 2 :]  # so that the one at `start` begins a 64-bit number
     high, low = divmod(math.ceil(kept * 2**53), 2**32)
     limits = torch.tensor([high, low + SIGN_BIT], dtype=torch.int32, device="cpu")
     arguments = [words, words[1:], words[FAR_WORD:], limits, words[STATE_WORDS:], decisions]
@@ -76,10 +91,9 @@ def _draw(kernel: Kernel, size: int, kept: float, generator: torch.Generator = t
         blocks, last = divmod(start + 2 * len(part) - 1, STATE_WORDS)
         latest = words[blocks * STATE_WORDS : (blocks + 1) * STATE_WORDS]
     state[WORDS] = latest.long() % 2**32
-    state[LEFT] += start - last - 1
+    state[LEFT] += start - last - 1  # the upper half is another field
     state[NEXT] = last + 1
-    generator.set_state(state.view(torch.uint8))
-    return mask
+    return mask, state.view(torch.uint8)
 
 
 def _words(count: int) -> Tensor:
@@ -88,7 +102,7 @@ def _words(count: int) -> Tensor:
 
 def _compile() -> Kernel:
     examples = [_words(size) for size in (KERNEL_WORDS,) * 3 + (2,) + (KERNEL_WORDS,) * 2]
-    with inductor_config.patch({"cpp.threads": 1, "size_asserts": False, "alignment_asserts": False}):
+    with compile_lock, inductor_config.patch({"cpp.threads": 1, "size_asserts": False, "alignment_asserts": False}):
         compiled: Any = compile_fx_inner(make_fx(_advance, tracing_mode="fake")(*examples), examples)
     kernel: Kernel = compiled.current_callable
     return kernel

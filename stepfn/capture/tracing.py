@@ -9,6 +9,7 @@ import optree
 import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.convert_frame import compile_lock
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -69,7 +70,7 @@ def trace(
         layouts.append(assemble)
         return [*outputs, *(tensor for rewrite in rewrites for tensor in rewrite.keep_alive())]
 
-    with mode, enable_python_dispatcher():
+    with compile_lock, mode, enable_python_dispatcher():
         module = make_fx(flat, _allow_non_fake_inputs=True)(*(fakes[index] for index in used))
         arguments = [fakes[index].detach() if isinstance(fakes[index], Tensor) else fakes[index] for index in used]
     drop_scalar_reads(module)

@@ -1,6 +1,8 @@
 """Layers for which the CPU's compiled step has a form of its own, against torch's."""
 
+import gc
 import itertools
+import threading
 from functools import partial
 
 import pytest
@@ -9,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import stepfn
+from stepfn.report import Report
 
 from ..harness import (
     Twins,
@@ -188,6 +191,39 @@ def test_a_draw_next_to_the_rate_is_decided_by_all_53_bits(cpu):
         expected = torchs_mask(2**14, kept, torch.manual_seed(1))
         torch.manual_seed(1)
         assert_identical(draw_mask(None, 2**14, kept), expected)
+
+
+@pytest.mark.kernels
+def test_a_draw_by_another_thread_during_a_mask_is_not_undone(cpu, monkeypatch):
+    from stepfn.capture import masks
+
+    kernel, drawn = masks.fast_kernel(), []
+    if kernel is None:
+        pytest.skip("this build of torch draws its masks with MKL")
+    monkeypatch.setattr(masks, "generator_is_shared", threading.Event())
+    monkeypatch.setattr(masks, "fast_kernel", lambda: lambda values: (kernel(values), drawn.append(torch.rand(9))))
+    ours = [masks.draw_mask(None, 2**14, 0.5) for _ in range(2)]
+    torch.manual_seed(0)
+    assert_identical([*drawn, *ours], [torch.rand(9), torchs_mask(2**14, 0.5), torchs_mask(2**14, 0.5)])
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("workers", [1, 3])
+def test_kernels_build_from_an_empty_cache(cpu, workers):
+    from torch._inductor import config, utils
+
+    with utils.fresh_cache(), config.patch(compile_threads=workers):
+        model = nn.Embedding(3, 5)
+        evaluate = stepfn.make_eval_step(model, loss_fn=lambda model, y: model(y.abs()).sum(), compile=True)
+        assert_close(evaluate(torch.tensor([-2])).loss, model.weight[2].sum())
+
+
+def test_overlapping_compiles_put_the_collector_back():
+    thresholds, (first, second) = gc.get_threshold(), (Report().busy(), Report().busy())
+    first.__enter__()
+    with second:
+        first.__exit__(None, None, None)
+    assert gc.get_threshold() == thresholds
 
 
 @pytest.mark.kernels

@@ -176,3 +176,11 @@ def test_a_window_of_objects_that_could_not_be_loaded_is_refused_when_saving():
     step(*batches(1)[0], copy)
     with pytest.raises(StepError, match="flush"):
         step.state_dict()
+
+
+def test_state_methods_replaced_on_one_optimizer_are_used():
+    step, _, optimizer = build(Setup("cpu", False))
+    own_state, loaded = optimizer.state_dict, []
+    optimizer.state_dict, optimizer.load_state_dict = lambda: {**own_state(), "extra": 7}, loaded.append
+    step.load_state_dict(through_a_file(step.state_dict()))
+    assert [state["extra"] for state in loaded] == [7]
