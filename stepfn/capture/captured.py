@@ -183,7 +183,8 @@ class Captured:
         if rule is not None and not graph.pure:
             self._decline(RULE, "the loss changes Python state, so it must really be called for each pass")
             closing = None
-        self._heavy = self._heavy or graph.elements > tensorwise.FEW_ELEMENTS
+        if recipe.grad_rule is None and graph.elements > tensorwise.FEW_ELEMENTS:  # a rule gains more from one graph
+            self._heavy = True
         if self._is_large(owned):
             closing = None
         optimizers = None if closing is None else self._optimizers(recipe)

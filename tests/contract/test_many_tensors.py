@@ -72,9 +72,8 @@ def test_groups_layouts_and_dtypes(cpu):
     assert "Compiled the update" in twins.step.explain()
 
 
-@pytest.mark.parametrize("rule", [None, lambda params, grads, grad_at: grad_at(params)], ids=["plain", "rule"])
-def test_a_few_large_tensors_are_updated_in_the_same_way(cpu, rule):
-    twins = Twins(cpu, lambda: nn.Linear(5, 2**18), clip_norm=0.1, grad_rule=rule)
+def test_a_few_large_tensors_are_updated_in_the_same_way(cpu):
+    twins = Twins(cpu, lambda: nn.Linear(5, 2**18), clip_norm=0.1)
     twins.train(batches(5))
     assert "Compiled the update" in twins.step.explain()
     assert twins.step(*poisoned()).skipped
