@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import os
+import types
 import uuid
 from pathlib import Path
 from typing import Any, Mapping, Sequence
@@ -106,7 +107,7 @@ def load_objects(recipe: Recipe, state: Mapping[str, Any]) -> None:
 def _load_optimizers(recipe: Recipe, state: Mapping[str, Any]) -> None:
     # torch would go on to update the very tensors that it is given.
     for optimizer, saved in zip(recipe.optimizers, copy.deepcopy(state["optimizers"])):
-        _own_part(optimizer).load_state_dict(saved["state"])
+        _own_method(optimizer, "load_state_dict")(saved["state"])
         for name, inner in _wrapped(optimizer).items():
             inner.load_state_dict(saved["wrapped"][name])
             if "param_groups" in vars(optimizer) and not share_of(optimizer):  # loading replaced the list they shared
@@ -126,7 +127,7 @@ def misfit(reason: str) -> StepError:
 
 
 def _optimizer_state(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, Any]:
-    state, share = _own_part(optimizer).state_dict(), share_of(optimizer)
+    state, share = _own_method(optimizer, "state_dict")(), share_of(optimizer)
     kind = " around ".join(type(item).__name__ for item in (optimizer, *_inside(optimizer).values()))
     return {
         "class": f"{kind}, {share}" if share else kind,
@@ -137,10 +138,9 @@ def _optimizer_state(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str
     }
 
 
-def _own_part(optimizer: Optimizer) -> Any:
-    """Whose state dict to use. ZeRO's needs a collective, and the optimizer inside it has this rank's moments."""
-    lineage = type(optimizer).__mro__
-    return super(lineage[lineage.index(Optimizer) - 1], optimizer) if share_of(optimizer) else optimizer
+def _own_method(optimizer: Optimizer, name: str) -> Any:
+    """ZeRO's state dict needs a collective, and the optimizer inside it has this rank's moments, so it gets torch's."""
+    return types.MethodType(getattr(Optimizer, name), optimizer) if share_of(optimizer) else getattr(optimizer, name)
 
 
 def _entries(optimizer_state: Mapping[str, Any]) -> int:

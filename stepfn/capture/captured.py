@@ -80,10 +80,8 @@ class Captured:
         return None if result is None else (detached_tensor(result[0]), result[1])
 
     def train(self, batch: Batch, recipe: Recipe, owned: Owned, health: Health, closing: Closing | None) -> Pass | None:
-        rule, closes = None, closing is not None
-        if closing is not None and self._is_large(owned):
-            closing = None
-        if closing is not None and recipe.grad_rule is not None:
+        rule = None
+        if closing is not None and recipe.grad_rule is not None and not self._is_large(owned):
             self._rules = self._rules or RuleGraphs(recipe.grad_rule, self._report)
             rule = self._rules.current(owned)
             closing = closing if rule else None
@@ -93,7 +91,7 @@ class Captured:
         loss, aux, made = result
         if isinstance(made, Outcome):
             return Pass(loss, aux, {}, made)
-        if closes and made is not None and self._is_large(owned):
+        if closing is not None and made is not None and self._is_large(owned):
             self._report.remark(LARGE)
         return Pass(loss, aux, {param: grad for param, grad in zip(owned.params, made or ()) if grad is not None})
 

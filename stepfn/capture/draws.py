@@ -56,4 +56,5 @@ class SharedDraws(TorchDispatchMode):
             self._recorded += [] if train is False else [mask]
             return result, mask
         mask = next(self._upcoming)
+        # The same arithmetic as forward, in the form for which the CPU reads the mask as bytes.
         return aten.native_dropout_backward.default(tensor, mask, 0.0 if rate == 1 else 1 / (1 - rate)), mask

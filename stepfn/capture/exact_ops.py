@@ -12,7 +12,7 @@ from torch import Tensor
 from .draws import draws
 from .masks import draw_mask
 from .opaque import define, is_in_place, ordered_twin, twin
-from .tracing import Rewrite
+from .tracing import Rewrite, memory_of
 
 aten = torch.ops.aten
 
@@ -64,7 +64,7 @@ class ExactOps(Rewrite):
 
     def _dropout_backward(self, grad: Tensor, given: Tensor, scale: float) -> Any:
         for bools, mask in self._masks:
-            if bools.untyped_storage() is given.untyped_storage():
+            if memory_of(bools) == memory_of(given):
                 return grad * mask * scale
         return NotImplemented
 

@@ -11,7 +11,7 @@ from torch._C import _increment_version
 from torch._C._dynamo.guards import TensorGuards
 
 from ..report import Report, first_line, logger
-from .tracing import Call, NotYet, Rewrite, Trace, trace
+from .tracing import Call, NotYet, Rewrite, Trace, memory_of, trace
 
 MOST_PROGRAMS = 8
 
@@ -144,11 +144,11 @@ def _bind(traced: Trace, compiled: Compiled) -> Callable[[list[Any]], Any]:
 
 def _sharing_memory(outputs: list[Any], values: list[Any]) -> list[int]:
     """Outputs that the compiler has merged with an input or with each other, such as two equal gradients."""
-    seen = {value.untyped_storage()._cdata for value in values if isinstance(value, Tensor)}
+    seen = {memory_of(value) for value in values if isinstance(value, Tensor)}
     shared = []
     for index, output in enumerate(outputs):
         if isinstance(output, Tensor):
-            memory = output.untyped_storage()._cdata
+            memory = memory_of(output)
             if memory in seen:
                 shared.append(index)
             seen.add(memory)

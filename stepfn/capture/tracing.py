@@ -129,9 +129,15 @@ def _flatten_result(result: Any, fakes: list[Any], scalars: Scalars) -> tuple[li
     return outputs, assemble
 
 
+def memory_of(tensor: Tensor) -> int:
+    """Equal for tensors that share their memory, for as long as one of them lives."""
+    address: int = tensor.untyped_storage()._cdata
+    return address
+
+
 def _refuse_shared_memory(values: list[Any], written: list[int]) -> None:
     """The compiler takes its inputs to be separate, and could read one after writing to the other."""
-    addresses = [value.untyped_storage()._cdata if isinstance(value, Tensor) else None for value in values]
+    addresses = [memory_of(value) if isinstance(value, Tensor) else None for value in values]
     users = collections.Counter(addresses)
     if any(users[addresses[index]] > 1 for index in written):
         raise NotImplementedError("a tensor that is changed in place shares its memory with another")

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .opaque import DIRECT
 from .programs import Compiled
+from .tracing import memory_of
 
 FIXED_ALLOCATION = re.compile(r"empty_strided_cpu\([\d(), ]+torch\.\w+\)")
 OWN_OPERATION = re.compile(r"torch\.ops\.stepfn\.(\w+)\.default")
@@ -19,7 +20,7 @@ LARGEST_KEPT_BYTES = 2**15
 
 
 class Workspace:
-    """Runs generated Python, which must have no branches or loops, with a name in place of each such allocation."""
+    """Runs generated Python, which must have no branches or loops, with names in place of its small allocations."""
 
     def __init__(self, generated: Any) -> None:
         self._runner = [generated.__self__] if inspect.ismethod(generated) else []
@@ -39,8 +40,8 @@ class Workspace:
 
     def _first_run(self, values: list[Any]) -> Sequence[Any]:
         outputs = self._rewritten()(values)
-        returned = {_memory(output) for output in outputs if isinstance(output, Tensor)}
-        self._kept = {name: buffer for name, buffer in self._kept.items() if _memory(buffer) not in returned}
+        returned = {memory_of(output) for output in outputs if isinstance(output, Tensor)}
+        self._kept = {name: buffer for name, buffer in self._kept.items() if memory_of(buffer) not in returned}
         self._code = self._rewritten()
         return outputs
 
@@ -51,7 +52,3 @@ class Workspace:
         scope = {**self._scope, **self._kept}
         exec(compile(FIXED_ALLOCATION.sub(name_if_kept, self._source), "<generated step>", "exec"), scope)
         return partial(scope.pop("call"), *self._runner)
-
-
-def _memory(tensor: Tensor) -> Any:
-    return tensor.untyped_storage()._cdata
