@@ -41,7 +41,7 @@ class Setup(NamedTuple):
 
 def interpret(compiler, module, *examples):
     """In place of `Inductor.compile`."""
-    return torch.no_grad()(lambda values: module.forward(*values))
+    return lambda: torch.no_grad()(lambda values: module.forward(*values))
 
 
 def seed(value):

@@ -32,7 +32,6 @@ from .optimizers import Described, Describer, obstacle
 from .programs import GraphCompiler, Programs
 from .rules import PART as RULE
 from .rules import CapturedRule, RuleGraphs
-from .tensorwise import Parts
 from .tracing import Call
 
 WHOLE_STEP = "the whole step (forward, backward and update)"
@@ -65,7 +64,7 @@ class Captured:
         self._decline = partial(_decline, report, required)
         self._describe = Describer(compiler.device, compiler.upload)
         self._updates = Programs(compiler, report, self._decline)
-        self._tensorwise = tensorwise.TensorwiseUpdate(compiler, report)
+        self._tensorwise = tensorwise.TensorwiseUpdate(compiler, report, self._sharded)
         self._programs: dict[tuple[CapturedGraph, ...], Programs] = {}
         self._rules: RuleGraphs | None = None
         self._heavy = False
@@ -101,35 +100,25 @@ class Captured:
         optimizers = self._optimizers(recipe)
         if optimizers is None:
             return None
+        if self._is_large(owned) and tensorwise.suits(optimizers.layout):
+            return self._tensorwise.update(mean, owned.params, optimizers, health, recipe.policy, tainted)
         window = self._flat(mean, owned, weighted=False)
         key = (optimizers.key, window.key(), tainted is None)
-        tensors = [*owned.params, *health.tensors(), *optimizers.tensors, *window.tensors()]
-        tensors += [] if tainted is None else [tainted]
-        parts = Parts(owned.params, window.grads, optimizers.states)
-        if self._sharded:  # once the norm is known, the update of each element needs no other
-            tensors, parts = list(map(local_part, tensors)), map_leaves(local_part, parts)
-        if self._is_large(owned) and tensorwise.suits(optimizers.layout):
-            jobs = self._tensorwise.prepare(key, optimizers.layout, parts, tensors)
-            return (
-                None
-                if jobs is None
-                else tensorwise.update(jobs, parts, optimizers.scheduled, mean, health, recipe.policy, tainted)
-            )
         norm = norm_of(list(mean.grads.values())) if self._sharded else None
-        state = (
-            parts.params,
-            health,
-            parts.states,
-            optimizers.scheduled,
-            window._replace(grads=parts.grads),
-            tainted,
-            norm,
-        )
+        state: Any = (owned.params, health, optimizers.states, optimizers.scheduled, window, tainted, norm)
+        tensors = [*owned.params, *health.tensors(), *optimizers.tensors, *window.tensors()]
+        tensors += [tensor for tensor in (tainted, norm) if tensor is not None]
+        if self._sharded:  # once the norm is known, the update of each element needs no other
+            tensors, state = list(map(local_part, tensors)), map_leaves(local_part, state)
         call = partial(Call, partial(bodies.update_only, recipe.policy, optimizers.layout), state)
-        outcome: Outcome | None = self._updates.run(
-            UPDATE, key, (), tensors if norm is None else [*tensors, norm], call
-        )
+        outcome: Outcome | None = self._updates.run(UPDATE, key, (), tensors, call)
         return outcome
+
+    def _start_tensorwise(self, recipe: Recipe, owned: Owned) -> None:
+        if not any(obstacle(optimizer, self._sharded) for optimizer in recipe.optimizers):
+            optimizers = self._describe(recipe.optimizers)
+            if tensorwise.suits(optimizers.layout):
+                self._tensorwise.start_compiling(owned.params, optimizers)
 
     def _is_large(self, owned: Owned) -> bool:
         return (self._heavy or len(owned.params) > tensorwise.FEW_TENSORS) and self._compiler.device.type == "cpu"
@@ -185,6 +174,8 @@ class Captured:
             self._heavy = True
         if self._is_large(owned):
             closing = None
+            if not self._programs:
+                self._start_tensorwise(recipe, owned)
         optimizers = None if closing is None else self._optimizers(recipe)
         ran: Ran | None = None
         if closing is not None and optimizers is not None:

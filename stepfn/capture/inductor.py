@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import threading
 from typing import Any, Sequence
 
 import torch
@@ -14,14 +12,13 @@ from torch._functorch import config as functorch_config
 from torch._functorch.compile_utils import fx_graph_cse
 from torch._inductor import config as inductor_config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
-from torch._inductor.cpp_builder import get_cpp_compiler
-from torch._inductor.cpu_vec_isa import pick_vec_isa
 
+from . import toolchain
 from .bundles import bundled_kernels
 from .cpu_kernels import FastKernels, has_onednn
 from .exact_ops import ExactOps
 from .layouts import DenseJoins, use_channels_last
-from .programs import Compiled
+from .programs import Compiled, Pending
 from .tracing import Rewrite
 from .workspace import Workspace
 
@@ -42,11 +39,7 @@ class Inductor:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         if device.type == "cpu":
-            try:
-                get_cpp_compiler()
-            except Exception as error:
-                raise RuntimeError("no C++ compiler was found; install g++ or clang, or set CXX") from error
-            _processor_probe()
+            toolchain.start_preparing()
             # glibc hands freed memory back to the system, to be faulted in again on every step, until it has seen a
             # block of about that size freed. This is the largest that it learns from. No page of it is touched.
             torch.empty(2**25 - 2**16, dtype=torch.uint8, device=device)
@@ -57,9 +50,7 @@ class Inductor:
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, non_blocking=self.device.type == "cuda")
 
-    def compile(self, module: fx.GraphModule, examples: list[Any], values: list[Any]) -> Compiled:
-        if self.device.type == "cpu":
-            _processor_probe().join()
+    def compile(self, module: fx.GraphModule, examples: list[Any], values: list[Any]) -> Pending:
         signature = _signature(module)
         generated: list[Any] = []
 
@@ -72,29 +63,25 @@ class Inductor:
             if self.device.type == "cpu" and has_onednn():
                 use_channels_last(graph)
             functional.graph = graph
-            with bundled_kernels():
-                result = compile_fx_inner(functional, *args, **kwargs)
+            result = compile_fx_inner(functional, *args, **kwargs)
             generated.extend([result] if same_signature else [])
             return result
 
-        uncached = functorch_config.patch(enable_autograd_cache=False)
-        with compile_lock, torch.no_grad(), inductor_config.patch(SETTINGS), uncached:
+        settings, uncached = inductor_config.patch(SETTINGS), functorch_config.patch(enable_autograd_cache=False)
+        with compile_lock, torch.no_grad(), settings, uncached, toolchain.awaited_when_needed(), bundled_kernels() as wait:
             wrapped: Any = compile_fx(module, examples, inner_compile=generate)
-        if not generated:
-            return _without_autograd(lambda values: wrapped(*values))
-        # With the same inputs and outputs, the layers around the generated code have nothing to do but take time.
-        code = generated[0].current_callable
         branches = any(isinstance(child, fx.GraphModule) for child in module.children())
-        reuses = self.device.type == "cpu" and not branches and Workspace.suits(code)
-        return _without_autograd(Workspace(code) if reuses else code)
 
+        def finish() -> Compiled:
+            wait()
+            if not generated:
+                return _without_autograd(lambda values: wrapped(*values))
+            # With the same inputs and outputs, the layers around the generated code would only take time.
+            code = generated[0].current_callable
+            reuses = self.device.type == "cpu" and not branches and Workspace.suits(code)
+            return _without_autograd(Workspace(code) if reuses else code)
 
-@functools.cache
-def _processor_probe() -> threading.Thread:
-    """Inductor tries out the vector instructions in child processes, which can run while the loss is captured."""
-    thread = threading.Thread(target=pick_vec_isa)
-    thread.start()
-    return thread
+        return finish
 
 
 def _signature(module: fx.GraphModule) -> tuple[int, int]:

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from torch._decomp import get_decompositions
 from torch_xla._dynamo.dynamo_bridge import extract_internal
 
-from .programs import Compiled
+from .programs import Pending
 from .tracing import Rewrite
 
 aten = torch.ops.aten
@@ -37,7 +37,7 @@ class XlaCompiler:
     def rewrites(self) -> Sequence[Rewrite]:
         return (_Decompose(),)
 
-    def compile(self, module: fx.GraphModule, examples: list[Any], values: list[Any]) -> Compiled:
+    def compile(self, module: fx.GraphModule, examples: list[Any], values: list[Any]) -> Pending:
         for node in module.graph.nodes:  # arithmetic on changing floats was traced on the host
             if "device" in node.kwargs or node.target is aten.scalar_tensor.default:
                 node.update_kwarg("device", self.device)
@@ -63,7 +63,7 @@ class XlaCompiler:
 
         with torch.no_grad():
             prepare(values)
-        return run
+        return lambda: run
 
     def upload(self, tensor: Tensor) -> Tensor:
         """As data, where `to` would make a 0 or a 1 a constant of the graph and so cause a compile."""

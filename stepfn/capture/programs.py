@@ -16,6 +16,8 @@ from .tracing import Call, NotYet, Rewrite, Trace, memory_of, trace
 MOST_PROGRAMS = 8
 
 Compiled = Callable[[list[Any]], Sequence[Any]]
+# Waits for what of a compile still runs in the background.
+Pending = Callable[[], Compiled]
 
 
 class GraphCompiler(Protocol):
@@ -24,7 +26,7 @@ class GraphCompiler(Protocol):
     def rewrites(self) -> Sequence[Rewrite]:
         """Changes to single operations, for one trace."""
 
-    def compile(self, module: fx.GraphModule, examples: list[Any], values: list[Any]) -> Compiled:
+    def compile(self, module: fx.GraphModule, examples: list[Any], values: list[Any]) -> Pending:
         """A function of a list of arguments that does what `module` does, to its inputs too.
 
         `examples` are fake arguments, and `values` the real ones, which must not change.
@@ -96,8 +98,8 @@ class Programs:
             with self._report.compiling(part, cause), torch.inference_mode(False), torch.set_grad_enabled(gradients):
                 traced = trace(call, inputs, self._examples, state, self._compiler.rewrites())
                 values = [*inputs, *state]
-                compiled = self._compiler.compile(traced.module, traced.arguments, [values[i] for i in traced.used])
-                program = Program(state_fits, traced.size_guard(), _bind(traced, compiled))
+                pending = self._compiler.compile(traced.module, traced.arguments, [values[i] for i in traced.used])
+                program = Program(state_fits, traced.size_guard(), _bind(traced, pending()))
             self._parts_compiled.add(part)
             return program
         return Program(state_fits, None, None)

@@ -38,12 +38,7 @@ class StandIns:
         ]
 
     def tensor(self, real: Any, example: Any) -> Tensor:
-        if type(real) not in (Tensor, nn.Parameter) or real.is_nested:
-            raise NotImplementedError(f"only plain tensors can be traced, not a {type(real).__name__}")
-        if real.layout != torch.strided:
-            raise NotImplementedError(SPARSE)
-        if real.is_conj() or real.is_neg():
-            raise NotImplementedError("a lazily conjugated tensor cannot be traced")
+        check_plain(real)
         sizes = list(map(self._translate, real.shape, example.shape))
         strides = list(map(self._translate, real.stride(), example.stride()))
         with self._mode:
@@ -73,6 +68,15 @@ class StandIns:
         if not isinstance(example, torch.SymInt):
             return value
         return self._env.create_symintnode(example.node.expr.xreplace(self._symbols), hint=value)
+
+
+def check_plain(tensor: Tensor) -> None:
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_nested:
+        raise NotImplementedError(f"only plain tensors can be traced, not a {type(tensor).__name__}")
+    if tensor.layout != torch.strided:
+        raise NotImplementedError(SPARSE)
+    if tensor.is_conj() or tensor.is_neg():
+        raise NotImplementedError("a lazily conjugated tensor cannot be traced")
 
 
 def typical(size: Any) -> int:

@@ -11,6 +11,7 @@ from ..harness import (
     Twins,
     adamw,
     assert_identical,
+    assert_wholly_compiled,
     batch,
     batches,
     compiles,
@@ -31,8 +32,8 @@ def test_every_optimizer_takes_one_kernel(cpu, name):
     twins = Twins(cpu, deep_mlp, lambda model: OPTIMIZERS[name](model.parameters()), scheduler=schedule, clip_norm=0.1)
     twins.train(batches(15))
     assert [line.split(" in ")[0] for line in compiles(twins.step)] == [
-        "Compiled forward and backward",
         "Compiled the update",
+        "Compiled forward and backward",
     ]
 
 
@@ -70,6 +71,41 @@ def test_groups_layouts_and_dtypes(cpu):
     twins = Twins(cpu, Assorted, in_groups, scheduler=schedulers, accumulate=2, clip_norm=0.5)
     twins.train(batches(10))
     assert "Compiled the update" in twins.step.explain()
+
+
+class Rotations(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = deep_mlp()
+        self.turns = nn.ParameterList(torch.randn(6, size, dtype=torch.complex64) for size in (6, 3))
+
+    def forward(self, x):
+        return (self.body(x).cfloat() @ self.turns[0] @ self.turns[1]).abs()
+
+
+@pytest.mark.kernels
+@pytest.mark.filterwarnings("ignore:Torchinductor does not support")
+def test_complex_matrices(cpu):
+    twins = Twins(cpu, Rotations, adamw, clip_norm=0.5)
+    twins.train(batches(6))
+    assert_wholly_compiled(twins.step)
+
+
+def test_a_kernel_that_reads_its_length_from_a_shape_gets_vectors(cpu, monkeypatch):
+    def compile(compiler, module, examples, values):
+        varying = [torch.is_tensor(item) and isinstance(item.numel(), torch.SymInt) for item in examples]
+
+        def run(values):
+            return module.forward(
+                *(value.view(-1)[: len(value)] if cut else value for value, cut in zip(values, varying))
+            )
+
+        return lambda: torch.no_grad()(run)
+
+    monkeypatch.setattr("stepfn.capture.inductor.Inductor.compile", compile)
+    twins = Twins(cpu, deep_mlp, adamw)
+    twins.train(batches(6))
+    assert_wholly_compiled(twins.step)
 
 
 def test_a_few_large_tensors_are_updated_in_the_same_way(cpu):
