@@ -13,8 +13,9 @@ from typing import Any, Callable, Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
+from . import grey_images
+from .layouts import is_channels_first
 from .opaque import define
 
 Product = Callable[[Tensor, Tensor], Tensor]
@@ -24,7 +25,7 @@ LARGEST_KERNEL = 9
 
 def convolve(product: Product, images: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
     if not _suits(images, weight, *settings):
-        return NotImplemented
+        return grey_images.convolve(images, weight, bias, *settings)
     patches = _patches(images, weight, *settings[:2])
     rows = product(_as_matrix(patches), weight.flatten(1).t())
     return _channels_first((rows if bias is None else rows + bias).unflatten(0, patches.shape[:3]))
@@ -32,7 +33,7 @@ def convolve(product: Product, images: Tensor, weight: Tensor, bias: Tensor | No
 
 def convolve_backward(product: Product, grad: Tensor, images: Tensor, weight: Tensor, _: Any, *settings: Any) -> Any:
     if not _suits(images, weight, *settings[:-1]):
-        return NotImplemented
+        return grey_images.convolve_backward(grad, images, weight, *settings)
     stride, padding, *_, (of_images, of_weight, of_bias) = settings
     rows, patches = grad.permute(0, 2, 3, 1).flatten(0, 2), _patches(images, weight, stride, padding)
     image_grad = None
@@ -50,13 +51,8 @@ def _suits(images: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: 
         return False
     sides = zip(images.shape[2:], weight.shape[2:], stride, padding)
     positions = len(images) * math.prod((size + 2 * pad - kernel) // step + 1 for size, kernel, step, pad in sides)
-    dense = _is_channels_first(images) and _is_channels_first(weight) and weight.dtype == torch.float32
+    dense = is_channels_first(images) and is_channels_first(weight) and weight.dtype == torch.float32
     return dense and math.prod(weight.shape[2:]) <= LARGEST_KERNEL and 1 < positions <= len(weight)
-
-
-def _is_channels_first(tensor: Tensor) -> bool:
-    """With a size of 1 a tensor has both layouts. The one that torch sees decides the result's, and so dropout's."""
-    return tensor.is_contiguous() and suggest_memory_format(tensor) == torch.contiguous_format
 
 
 def _patches(images: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int]) -> Tensor:

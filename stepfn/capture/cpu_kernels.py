@@ -6,13 +6,12 @@ import functools
 from pathlib import Path
 from typing import Any, Callable
 
-import optree
 import torch
 from torch import Tensor
 
 from .convolutions import convolve, convolve_backward
 from .formulas import FORMULAS
-from .opaque import define, stored, twin
+from .opaque import define, stored
 from .stand_ins import typical
 from .tracing import Rewrite
 
@@ -23,7 +22,6 @@ SMALLEST_ONEDNN_PRODUCT = 2**21
 # Up to this many, a plain loop in the generated code is done before a library call would have started.
 LARGEST_INLINE_PRODUCT = 2**15
 VECTOR_LANES = 16
-MAX_POOLING = (aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default)
 
 
 class FastKernels(Rewrite):
@@ -86,14 +84,6 @@ def _choose(condition: Tensor, chosen: Tensor, other: Tensor) -> Any:
     return stored(torch.where(condition, chosen, other)) if numbers else NotImplemented
 
 
-def _pooled_by_torch(op: Any, *args: Any) -> Any:
-    """Inductor's own max pooling is not vectorised, and torch's is when channels come last."""
-    if args[0].ndim != 4 or not args[0].is_contiguous():
-        return NotImplemented
-    images = (arg.contiguous(memory_format=torch.channels_last) if isinstance(arg, Tensor) else arg for arg in args)
-    return optree.tree_map(Tensor.contiguous, twin(op)(*images))
-
-
 def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
     dense = right if right.is_contiguous() or _is_transposed(right) else right.contiguous()
     product: Tensor = _onednn_linear(left.contiguous(), dense.t())
@@ -121,7 +111,6 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     aten.addmm.default: _matmul_with_bias,
     aten.convolution.default: functools.partial(convolve, _product),
     aten.convolution_backward.default: functools.partial(convolve_backward, _product),
-    **{op: functools.partial(_pooled_by_torch, op) for op in MAX_POOLING},
     **FORMULAS,
     aten.where.self: _choose,
     aten._foreach_mul_.Tensor: _scale_each_,

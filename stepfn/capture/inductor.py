@@ -13,12 +13,13 @@ from torch._functorch.compile_utils import fx_graph_cse
 from torch._inductor import config as inductor_config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
-from . import toolchain
 from .bundles import bundled_kernels
 from .cpu_kernels import FastKernels, has_onednn
 from .exact_ops import ExactOps
 from .layouts import DenseJoins, use_channels_last
+from .pooling import MaxPooling
 from .programs import Compiled, Pending
+from .toolchain import awaited_when_needed, start_preparing
 from .tracing import Rewrite
 from .workspace import Workspace
 
@@ -39,13 +40,13 @@ class Inductor:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         if device.type == "cpu":
-            toolchain.start_preparing()
+            start_preparing()
             # glibc hands freed memory back to the system, to be faulted in again on every step, until it has seen a
             # block of about that size freed. This is the largest that it learns from. No page of it is touched.
             torch.empty(2**25 - 2**16, dtype=torch.uint8, device=device)
 
     def rewrites(self) -> Sequence[Rewrite]:
-        return (DenseJoins(), ExactOps(), FastKernels()) if self.device.type == "cpu" else (DenseJoins(),)
+        return (DenseJoins(), ExactOps(), MaxPooling(), FastKernels()) if self.device.type == "cpu" else (DenseJoins(),)
 
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, non_blocking=self.device.type == "cuda")
@@ -68,7 +69,7 @@ class Inductor:
             return result
 
         settings, uncached = inductor_config.patch(SETTINGS), functorch_config.patch(enable_autograd_cache=False)
-        with compile_lock, torch.no_grad(), settings, uncached, toolchain.awaited_when_needed(), bundled_kernels() as wait:
+        with compile_lock, torch.no_grad(), settings, uncached, awaited_when_needed(), bundled_kernels() as wait:
             wrapped: Any = compile_fx(module, examples, inner_compile=generate)
         branches = any(isinstance(child, fx.GraphModule) for child in module.children())
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch._inductor.inductor_prims import force_stride_order
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -29,6 +30,15 @@ class DenseJoins(Rewrite):
         return joined.clone(memory_format=suggest_memory_format(joined))
 
 
+def channels_last(images: Tensor) -> Tensor:
+    return images.contiguous(memory_format=torch.channels_last)
+
+
+def is_channels_first(tensor: Tensor) -> bool:
+    """With a size of 1 a tensor has both layouts. The one that torch sees decides the result's, and so dropout's."""
+    return tensor.is_contiguous() and suggest_memory_format(tensor) == torch.contiguous_format
+
+
 def use_channels_last(graph: fx.Graph) -> None:
     """Convert what goes into each convolution of a functional graph.
 
@@ -36,6 +46,10 @@ def use_channels_last(graph: fx.Graph) -> None:
     """
     if any(node.target in READ_STRIDES for node in graph.nodes):
         return
+    restored = [node for node in graph.find_nodes(op="call_function", target=aten.clone.default) if _restores(node)]
+    for node in restored:
+        node.replace_all_uses_with(node.args[0])
+        graph.erase_node(node)
     converted: dict[fx.Node, fx.Node] = {}
     for node in list(graph.nodes):
         for index, source in enumerate(node.args[: CONVOLUTIONS.get(node.target, 0)]):
@@ -48,8 +62,19 @@ def use_channels_last(graph: fx.Graph) -> None:
                     converted[source] = graph.call_function(aten.clone.default, (source,), layout)
                     converted[source].meta["val"] = aten.clone.default(value, **layout)
             node.update_arg(index, converted[source])
-    if converted:
+    if converted or restored:
         _keep_output_strides(graph)
+
+
+def _restores(clone: Any) -> bool:
+    """Whether it only gives a channels-last result of stepfn's own operations the layout that torch's would have."""
+    source = clone.args[0]
+    maker = source.args[0] if source.target is operator.getitem else source
+    return (
+        getattr(maker.target, "namespace", None) == "stepfn"
+        and source.meta["val"].ndim == 4
+        and not is_channels_first(source.meta["val"])
+    )
 
 
 def _keep_output_strides(graph: fx.Graph) -> None:
@@ -57,7 +82,7 @@ def _keep_output_strides(graph: fx.Graph) -> None:
     (output,) = graph.find_nodes(op="output")
     for node in output.all_input_nodes:
         value = node.meta.get("val")
-        if node.op != "placeholder" and isinstance(value, torch.Tensor) and value.ndim > 1:
+        if node.op != "placeholder" and isinstance(value, Tensor) and value.ndim > 1:
             strides = [stride if isinstance(stride, int) else stride.node.hint for stride in value.stride()]
             with graph.inserting_before(output):
                 pinned = graph.call_function(force_stride_order, (node, strides))
