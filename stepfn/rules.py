@@ -24,9 +24,12 @@ class Sam:
     adaptive: bool
 
     def __call__(self, params: Named, grads: Named, grad_at: GradAt) -> Named:
+        return grad_at(self.worst_nearby(params, grads))
+
+    def worst_nearby(self, params: Named, grads: Named) -> Named:
         weighted = (params[name].abs() * grad for name, grad in grads.items()) if self.adaptive else grads.values()
         scale = self.rho / (global_norm(list(weighted)) + 1e-12)
-        return grad_at({name: self._ascend(param, scale * grads[name]) for name, param in params.items()})
+        return {name: self._ascend(param, scale * grads[name]) for name, param in params.items()}
 
     def _ascend(self, param: Tensor, ascent: Tensor) -> Tensor:
         return param + (ascent * param * param if self.adaptive else ascent)
@@ -52,7 +55,7 @@ def apply_rule(
 ) -> tuple[Gradients, Tensor | None]:
     """The gradients that `rule` returns, and whether any pass was non-finite, which the rule might hide.
 
-    `replay` gives the window's unscaled gradient with some parameters at other values.
+    It empties `grads`. `replay` gives the window's unscaled gradient with some parameters at other values.
     """
     params = {name: param for param, name in names.items() if param in grads}
     tainted = is_nonfinite(global_norm(list(grads.values()))) if check_finite else None
@@ -67,7 +70,13 @@ def apply_rule(
         return result
 
     weights = {name: param.detach() for name, param in params.items()}
-    result = rule(weights, {name: grads[param] for name, param in params.items()}, grad_at)
+    given = {name: grads.pop(param) for name, param in params.items()}
+    if isinstance(rule, Sam):  # it is known not to need them during its pass
+        nearby = rule.worst_nearby(weights, given)
+        given.clear()
+        result = grad_at(nearby)
+    else:
+        result = rule(weights, given, grad_at)
     _check_like("What grad_rule returned", result, params)
     # Copies, since clipping works in place and a rule may return anything, the weights included.
     return {param: _copy_like(param, result[name]) for name, param in params.items()}, tainted

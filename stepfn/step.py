@@ -102,7 +102,8 @@ class TrainStep(Step):
         window = self._window
         if window is None:
             return None
-        if self._recipe.hooks.before_update or self._replays:  # the window must survive user code that raises
+        # The window must survive user code or a collective that raises.
+        if self._recipe.hooks.before_update or self._replays or self._ranks is not None:
             copies = {param: grad.clone() for param, grad in window.mean.grads.items()}
             window = window._replace(mean=window.mean._replace(grads=copies))
         return self._close_window(window, aux=None, routine=False)

@@ -5,12 +5,11 @@ Inductor builds a file for each kernel, and most of the time goes on reading the
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib.util
 import re
 from concurrent.futures import Future
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Any, Callable, ContextManager, NamedTuple
 from unittest import mock
 
 from torch._inductor.async_compile import AsyncCompile, get_compile_threads
@@ -27,24 +26,23 @@ class _Unbuilt(NamedTuple):
     source: str  # of a Python extension module with one function, `kernel`
 
 
-@contextlib.contextmanager
-def bundled_kernels() -> Iterator[Callable[[], None]]:
-    """Around a compile, after which the kernels are still being built. It gives the function that waits for them."""
-    building: list[tuple[dict[str, Any], str, Callable[[], Any]]] = []
+class _Building(NamedTuple):
+    """Stands for a kernel. Inductor shares generated modules between equal graphs, so it must also work as one."""
 
-    def start(compiler: AsyncCompile, scope: dict[str, Any]) -> None:
-        for name, kernel in _build(scope).items():
-            scope[name] = functools.partial(_once_built, kernel)  # Inductor shares the scope between equal graphs
-            building.append((scope, name, kernel))
-        _wait(compiler, scope)
+    built: Callable[[], Callable[..., None]]
 
-    def finish() -> None:
-        for scope, name, kernel in building:
-            scope[name] = kernel()
+    def __call__(self, *arguments: Any) -> None:
+        self.built()(*arguments)
 
-    # Generated Python defines its kernels one by one, and then waits for them all.
-    with mock.patch.multiple(AsyncCompile, cpp_pybinding=_put_off, wait=start):
-        yield finish
+
+def bundled_kernels() -> ContextManager[Any]:
+    """Around a compile. Generated Python defines its kernels one by one, and would then wait for them all."""
+    return mock.patch.multiple(AsyncCompile, cpp_pybinding=_put_off, wait=_start_building)
+
+
+def wait_for_kernels(generated: Any) -> None:
+    scope = getattr(generated, "__globals__", {})
+    scope.update({name: value.built() for name, value in scope.items() if isinstance(value, _Building)})
 
 
 def _put_off(_: AsyncCompile, argument_types: list[str], code: str) -> _Unbuilt:
@@ -55,20 +53,14 @@ def _put_off(_: AsyncCompile, argument_types: list[str], code: str) -> _Unbuilt:
     return _Unbuilt(load.call_args.args[0])
 
 
-def _build(scope: dict[str, Any]) -> dict[str, Callable[[], Any]]:
-    """For each kernel's name, a function that waits for it and returns it."""
+def _start_building(compiler: AsyncCompile, scope: dict[str, Any]) -> None:
     sources = {name: value.source for name, value in scope.items() if isinstance(value, _Unbuilt)}
     bundles = _share_out(sources, get_compile_threads())
-    builds = in_background(CppPythonBindingsCodeCache.load, [_joined(list(bundle.values())) for bundle in bundles])
-    return {
-        name: functools.cache(functools.partial(_kernel, build, index))
-        for bundle, build in zip(bundles, builds)
-        for index, name in enumerate(bundle)
-    }
-
-
-def _once_built(kernel: Callable[[], Any], *arguments: Any) -> None:
-    kernel()(*arguments)
+    files = [_joined(list(bundle.values())) for bundle in bundles]
+    for bundle, file, build in zip(bundles, files, in_background(CppPythonBindingsCodeCache.load, files)):
+        for index, name in enumerate(bundle):
+            scope[name] = _Building(functools.cache(functools.partial(_kernel, file, build, index)))
+    _wait(compiler, scope)
 
 
 def _share_out(sources: dict[str, str], workers: int) -> list[dict[str, str]]:
@@ -93,8 +85,9 @@ def _module_name(index: int) -> str:
     return f"kernel{index or ''}"  # Inductor loads the one without a number
 
 
-def _kernel(build: Future[Any], index: int) -> Callable[..., None]:
-    first = build.result()
+def _kernel(file: str, build: Future[Any], index: int) -> Callable[..., None]:
+    # A build that an interrupt has killed is made again, or no equal graph in this process could be compiled.
+    first = build.result() if build.exception() is None else CppPythonBindingsCodeCache.load(file)
     spec: Any = importlib.util.spec_from_file_location(f"{first.key}.{_module_name(index)}", first.__file__)
     kernel: Callable[..., None] = (importlib.util.module_from_spec(spec) if index else first).kernel
     return kernel

@@ -7,9 +7,11 @@ from typing import Any, Callable
 
 import torch
 from torch import Tensor
+from torch._C import _current_graph_task_id
 from torch._decomp import decomposition_table
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ..window import at_least_float32
 from .opaque import stored
 from .tracing import Rewrite, Rewriting
 
@@ -71,6 +73,24 @@ class _ImageByImage(Rewrite):
         variances = (images - means).square().mean((2, 3), keepdim=True)
         mean = means.mean(0, keepdim=True)
         return (variances + (means - mean).square()).mean(0, keepdim=True), mean
+
+
+class RecomputedSilu(Rewrite):
+    """A gated layer's backward pass needs silu(x). It finds the sigmoid of x anyway, so the result need not be kept."""
+
+    def __init__(self) -> None:
+        self._results: list[tuple[Tensor, Tensor]] = []  # each with its argument
+
+    def __call__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op is aten.silu.default:
+            self._results.append((op(*args), args[0].clone()))
+            return self._results[-1][0]
+        if op is aten.mul.Tensor and _current_graph_task_id() >= 0:  # in a backward pass
+            for result, argument in self._results:
+                if args[1] is result and not result._version:
+                    wide = at_least_float32(argument)
+                    return args[0] * (wide * wide.sigmoid()).to(result.dtype)
+        return NotImplemented
 
 
 FORMULAS: dict[Any, Callable[..., Any]] = {

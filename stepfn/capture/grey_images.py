@@ -14,6 +14,8 @@ from torch import Tensor
 from .layouts import channels_last, is_channels_first
 from .opaque import define
 
+aten = torch.ops.aten
+
 SETTINGS = "SymInt[] stride, SymInt[] padding, SymInt[] dilation"
 UNTRANSPOSED = (False, [0, 0], 1)
 
@@ -39,12 +41,12 @@ def _suits(images: Tensor, weight: Tensor, transposed: bool, _: Any, groups: int
 
 
 def _forward(images: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
-    return channels_last(torch.convolution(images, _restrided(weight), bias, *settings, *UNTRANSPOSED))
+    return channels_last(aten.convolution.default(images, _restrided(weight), bias, *settings, *UNTRANSPOSED))
 
 
 def _backward(grad: Tensor, images: Tensor, weight: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
     arguments = (grad, images, _restrided(weight), weight.shape[:1], *settings, *UNTRANSPOSED)
-    _, weight_grad, bias_grad = torch.ops.aten.convolution_backward.default(*arguments, [False, True, True])
+    _, weight_grad, bias_grad = aten.convolution_backward.default(*arguments, [False, True, True])
     return weight_grad.clone(memory_format=torch.contiguous_format), bias_grad
 
 

@@ -13,9 +13,10 @@ from torch._functorch.compile_utils import fx_graph_cse
 from torch._inductor import config as inductor_config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
-from .bundles import bundled_kernels
+from .bundles import bundled_kernels, wait_for_kernels
 from .cpu_kernels import FastKernels, has_onednn
 from .exact_ops import ExactOps
+from .formulas import RecomputedSilu
 from .layouts import DenseJoins, use_channels_last
 from .pooling import MaxPooling
 from .programs import Compiled, Pending
@@ -46,14 +47,18 @@ class Inductor:
             torch.empty(2**25 - 2**16, dtype=torch.uint8, device=device)
 
     def rewrites(self) -> Sequence[Rewrite]:
-        return (DenseJoins(), ExactOps(), MaxPooling(), FastKernels()) if self.device.type == "cpu" else (DenseJoins(),)
+        return (
+            (DenseJoins(), ExactOps(), MaxPooling(), RecomputedSilu(), FastKernels())
+            if self.device.type == "cpu"
+            else (DenseJoins(),)
+        )
 
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, non_blocking=self.device.type == "cuda")
 
     def compile(self, module: fx.GraphModule, examples: list[Any], values: list[Any]) -> Pending:
         signature = _signature(module)
-        generated: list[Any] = []
+        generated: list[tuple[Any, bool]] = []  # the code, and whether it has the module's inputs and outputs
 
         def generate(functional: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
             same_signature = _signature(functional) == signature
@@ -64,21 +69,22 @@ class Inductor:
             if self.device.type == "cpu" and has_onednn():
                 use_channels_last(graph)
             functional.graph = graph
-            result = compile_fx_inner(functional, *args, **kwargs)
-            generated.extend([result] if same_signature else [])
+            with awaited_when_needed(), bundled_kernels():
+                result: Any = compile_fx_inner(functional, *args, **kwargs)
+            generated.append((getattr(result, "current_callable", result), same_signature))
             return result
 
-        settings, uncached = inductor_config.patch(SETTINGS), functorch_config.patch(enable_autograd_cache=False)
-        with compile_lock, torch.no_grad(), settings, uncached, awaited_when_needed(), bundled_kernels() as wait:
+        uncached = functorch_config.patch(enable_autograd_cache=False)
+        with compile_lock, torch.no_grad(), inductor_config.patch(SETTINGS), uncached:
             wrapped: Any = compile_fx(module, examples, inner_compile=generate)
+        ((code, same_signature),) = generated
         branches = any(isinstance(child, fx.GraphModule) for child in module.children())
 
         def finish() -> Compiled:
-            wait()
-            if not generated:
+            wait_for_kernels(code)
+            if not same_signature:
                 return _without_autograd(lambda values: wrapped(*values))
             # With the same inputs and outputs, the layers around the generated code would only take time.
-            code = generated[0].current_callable
             reuses = self.device.type == "cpu" and not branches and Workspace.suits(code)
             return _without_autograd(Workspace(code) if reuses else code)
 

@@ -31,6 +31,8 @@ REFUSED = {
 }
 # Window numbers are compared modulo this prime, so that the sum of their squares is exact in float32.
 WINDOW_MODULUS = 61
+# A gradient with this many elements is reduced where it is: a copy among the others costs more than a collective.
+LARGE = 2**20
 
 
 class Copies(Replicas):
@@ -110,6 +112,8 @@ class Copies(Replicas):
         trained = [param for param in params if param.requires_grad]
         buckets = [item for wrapper in self._wrappers for item in _hooked_buckets(wrapper, trained)]
         apart = self._sparse.union(*(bucket.parameters() for _, bucket in buckets))
+        large = {param for param in trained if param not in apart and _is_large(param)}
+        apart |= large
         dense = [param for param in trained if param not in apart]
         spoilt = bool(buckets) and not norm_of(list(mean.grads.values())).isfinite()
         window, length, has = place.window % WINDOW_MODULUS, place.micro_batches, [p in mean.grads for p in trained]
@@ -131,8 +135,8 @@ class Copies(Replicas):
         if spoilt:  # a hook with a memory, such as PowerSGD, would never recover from it
             grads.update({param: torch.full_like(param, torch.nan) for param in apart})
         elif len(dense) < len(trained):
-            sparse = [param for param in used if param in self._sparse]
-            grads.update(self._average_apart(mean.grads, mean.items / divisor, buckets, sparse))
+            alone = [param for param in used if param in self._sparse or param in large]
+            grads.update(self._average_apart(mean.grads, mean.items / divisor, buckets, alone))
         return Mean(
             weighted[-1].real.to(at_least_float32(mean.loss).dtype, copy=True), {p: grads[p] for p in used}, total
         )
@@ -149,8 +153,8 @@ class Copies(Replicas):
         if lengths**2 != squares * self.size:
             raise out_of_step(f"this window has {place.micro_batches} micro-batches here, and another number elsewhere")
 
-    def _average_apart(self, mine: Gradients, share: Any, buckets: list[Any], sparse: list[Tensor]) -> Gradients:
-        """The gradients that go through a communication hook, which averages, or that are sparse."""
+    def _average_apart(self, mine: Gradients, share: Any, buckets: list[Any], alone: list[Tensor]) -> Gradients:
+        """The gradients that go through a communication hook, which averages, or that are sparse or large."""
         grads: Gradients = {}
         for _, bucket in buckets:
             for param, slot in zip(bucket.parameters(), bucket.gradients()):
@@ -162,15 +166,27 @@ class Copies(Replicas):
                 result = future.wait()
                 bucket.set_buffer(result[0] if isinstance(result, list) else result)
                 grads.update({p: _as_gradient(p, slot) for p, slot in zip(bucket.parameters(), bucket.gradients())})
-            for param in sparse:
-                grad = (
-                    mine[param]
-                    if param in mine
-                    else torch.zeros_like(param[:0]).to_sparse(1).sparse_resize_(param.shape, 1, 1)
-                )
-                grads[param] = grad * share if grad.is_sparse else (grad * share).to_sparse(1)
-                dist.all_reduce(grads[param], group=self._group)
+            for param in alone:
+                grads[param] = (_sparse_share if param in self._sparse else _dense_share)(param, mine.get(param), share)
+            for work in [dist.all_reduce(grads[param], group=self._group, async_op=True) for param in alone]:
+                work.wait()
         return grads
+
+
+def _is_large(param: Tensor) -> bool:
+    plain = param.dtype in (torch.float32, torch.float64) and param.is_contiguous()
+    return plain and param.numel() >= LARGE
+
+
+def _dense_share(param: Tensor, grad: Tensor | None, share: Any) -> Tensor:
+    return torch.zeros_like(param) if grad is None else _as_gradient(param, grad.to_dense()).mul_(share)
+
+
+def _sparse_share(param: Tensor, grad: Tensor | None, share: Any) -> Tensor:
+    if grad is None:
+        return torch.zeros_like(param[:0]).to_sparse(1).sparse_resize_(param.shape, 1, 1)
+    weighted: Tensor = grad * share
+    return weighted if weighted.is_sparse else weighted.to_sparse(1)
 
 
 def _call_module(wrapper: Any, *args: Any, **kwargs: Any) -> Any:

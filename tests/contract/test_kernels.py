@@ -4,6 +4,7 @@ import gc
 import itertools
 import threading
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from ..harness import (
     batches,
     compiles,
     cross_entropy,
+    deep_mlp,
     sgd,
 )
 
@@ -99,6 +101,93 @@ def test_pooling_then_a_convolution_over_few_positions(cpu, options):
     twins = Twins(cpu, model)
     twins.train([(torch.randn(3, 2, 9, 11), torch.randint(32, (3,))) for _ in range(5)])
     assert_wholly_compiled(twins.step)
+
+
+def pooled_and_used_again(x):
+    active = x.relu()
+    return F.max_pool2d(active, 2) + active[:, :, :4, :5]
+
+
+def pooled_with_indices(x):
+    maxima, indices = F.max_pool2d(x.relu(), 2, return_indices=True)
+    return F.max_unpool2d(maxima * 2, indices, 2, output_size=x.shape[2:])
+
+
+POOLINGS = {
+    "relu": lambda x: F.max_pool2d(x.relu(), 2),
+    "in place": lambda x: F.max_pool2d(x.relu_(), (3, 2), 2, 1, ceil_mode=True).mul_(2).sub_(1),
+    "shifted": lambda x: F.max_pool2d(x.relu() - 1, 2),
+    "shifted by position": lambda x: F.max_pool2d(x.relu() + torch.arange(x.size(3)), 2),
+    "relu after": lambda x: F.max_pool2d(x, 2, 1, dilation=2).relu(),
+    "threshold": lambda x: F.max_pool2d(F.threshold(x, 0.2, 0.5), 2),
+    "twice": lambda x: F.max_pool2d(F.max_pool2d(x.relu(), 2), 2),
+    "used again": pooled_and_used_again,
+    "indices": pooled_with_indices,
+    "channels-last": lambda x: F.max_pool2d(x.contiguous(memory_format=torch.channels_last).relu(), 2),
+    "transposed": lambda x: F.max_pool2d(x.relu().transpose(2, 3), 2),
+}
+
+
+def through(pooling, model, x, y):
+    return F.cross_entropy(F.dropout(pooling(model(x)), 0.2).mean((2, 3)), y)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.kernels] if name == "in place" else []) for name in POOLINGS]
+)
+def test_max_pooling_after_a_convolution_of_grey_images(cpu, name):
+    twins = Twins(cpu, lambda: nn.Conv2d(1, 4, 3, bias=name != "twice"), loss_fn=partial(through, POOLINGS[name]))
+    twins.train([(torch.randn(3, 1, 11, 13), torch.randint(4, (3,))) for _ in range(5)])
+    assert_wholly_compiled(twins.step)
+
+
+def test_pooling_and_grey_images_of_varying_sizes(cpu):
+    def model():
+        return nn.Sequential(nn.Conv2d(1, 1, 1), nn.Conv2d(1, 4, (3, 2), (2, 1), 2, (1, 2)))
+
+    twins = Twins(cpu, model, loss_fn=partial(through, POOLINGS["relu"]))
+    twins.train([(torch.randn(rows, 1, 8 + rows, 20 - rows), torch.randint(4, (rows,))) for rows in range(2, 11)])
+    assert_wholly_compiled(twins.step)
+
+
+GATES = {
+    "gated": lambda gate, up: F.silu(gate) * up,
+    "reversed": lambda gate, up: up * F.silu(gate),
+    "squared": lambda gate, up: (active := F.silu(gate)) * active + up,
+    "edited": lambda gate, up: F.silu(gate).add_(1) * up,
+    "frozen": lambda gate, up: F.silu(frozen := gate.detach().clone()) * up + frozen.mul_(2),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.kernels] if name == "gated" else []) for name in GATES]
+)
+def test_gated_layers(cpu, name):
+    twins = Twins(
+        cpu, lambda: nn.Linear(5, 6), loss_fn=lambda model, x, y: F.cross_entropy(GATES[name](*model(x).chunk(2, 1)), y)
+    )
+    twins.train(batches(5))
+    assert_wholly_compiled(twins.step)
+
+
+def most_bytes_held(function):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profiler:
+        function()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+@pytest.mark.kernels
+def test_pooled_activations_are_not_kept_for_the_backward_pass(cpu):
+    class Branches(nn.ModuleList):
+        def forward(self, x):
+            return torch.stack([F.max_pool2d(layer(x).relu(), 4).mean((2, 3)) for layer in self]).sum(0)
+
+    twins = Twins(cpu, lambda: Branches(nn.Conv2d(3, 16, 3, padding=1) for _ in range(4)))
+    data = [(torch.randn(8, 3, 64, 64), torch.randint(16, (8,))) for _ in range(4)]
+    twins.train(data)
+    ours, by_hand = (most_bytes_held(partial(train, *data[0])) for train in (twins.step, twins.hand))
+    assert ours < 0.7 * by_hand
 
 
 @pytest.mark.kernels
@@ -216,6 +305,21 @@ def test_kernels_build_from_an_empty_cache(cpu, workers):
         model = nn.Embedding(3, 5)
         evaluate = stepfn.make_eval_step(model, loss_fn=lambda model, y: model(y.abs()).sum(), compile=True)
         assert_close(evaluate(torch.tensor([-2])).loss, model.weight[2].sum())
+
+
+@pytest.mark.kernels
+def test_a_failed_build_steps_down_and_a_later_step_builds_again(cpu):
+    from torch._inductor import cpp_builder, utils
+
+    Twins(cpu).train(batches(3))  # the compiler's own checks, which it makes once
+    with utils.fresh_cache():
+        with mock.patch.object(cpp_builder, "run_compile_cmd", side_effect=OSError("the compiler was killed")):
+            failed = Twins(cpu, deep_mlp, steps_down=True)
+            failed.train(batches(5))
+        assert "Not compiled: forward and backward, because the compiler was killed" in failed.step.explain()
+        again = Twins(cpu, deep_mlp)
+        again.train(batches(5))
+        assert_wholly_compiled(again.step)
 
 
 def test_overlapping_compiles_put_the_collector_back():

@@ -1,5 +1,6 @@
 import copy
 import random
+import weakref
 from functools import partial
 
 import optree
@@ -330,3 +331,17 @@ def test_bad_rule_arguments(build, name):
     model = mlp()
     with pytest.raises(StepError, match=f"^{name}="):
         stepfn.make_train_step(model, sgd(model), grad_rule=build())
+
+
+def test_sam_lets_go_of_the_first_gradient_before_its_second_pass():
+    model, first, alive = mlp(), [], []
+
+    def watch(event):
+        if event.pass_index == 0:
+            first[:] = [weakref.ref(param.grad) for param in model.parameters()]
+        else:
+            alive.extend(grad() is not None for grad in first)
+
+    hooks = Hooks(on_after_backward=watch)
+    stepfn.make_train_step(model, sgd(model), loss_fn=cross_entropy, grad_rule=sam(), hooks=hooks)(*batch())
+    assert alive == [False] * 4

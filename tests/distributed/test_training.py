@@ -90,6 +90,33 @@ def test_sam_equals_one_process(kind, compile, adaptive):
     assert_close(whole_state(model), state_of(reference))
 
 
+class Wide(nn.Module):
+    """Matrices of over a million elements. One serves only batches with an even number of rows, and one none."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(5, 1100), nn.Linear(1000, 3)
+        self.middle, self.optional, self.unused = (nn.Linear(1100, 1000) for _ in range(3))
+
+    def forward(self, x):
+        hidden = self.first(x).tanh()
+        return self.last(self.middle(hidden) + (0 if len(x) % 2 else self.optional(hidden)))
+
+
+def test_large_gradients_that_some_ranks_lack_equal_one_process():
+    reference = Wide()
+    model = wrap("ddp", copy.deepcopy(reference))
+    ours, theirs = (torch.optim.SGD(item.parameters(), 0.1, weight_decay=0.1) for item in (model, reference))
+    step = make_train_step(model, ours, accumulate=2, loss_fn=cross_entropy, clip_norm=0.5, compile=False)
+    hand = HandLoop(reference, theirs, cross_entropy, accumulate=4, clip_norm=0.5)
+    for sizes in [(3, 8), (5, 1), (7, 3), (1, 9), (2, 4)]:
+        pair = tuple(map(batch, sizes))
+        step(*mine(pair)), hand(*pair[0]), hand(*pair[1])
+    step.flush(), hand.flush()
+    assert_close(whole_state(model), state_of(reference))
+    assert_identical(*on_both(whole_state(model)))
+
+
 def test_a_mesh_that_replicates_and_shards():
     reference = mlp()
     mesh = dist.init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
