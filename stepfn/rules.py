@@ -71,7 +71,7 @@ def apply_rule(
 
     weights = {name: param.detach() for name, param in params.items()}
     given = {name: grads.pop(param) for name, param in params.items()}
-    if isinstance(rule, Sam):  # it is known not to need them during its pass
+    if type(rule) is Sam:  # called directly, it must leave its caller's dict alone
         nearby = rule.worst_nearby(weights, given)
         given.clear()
         result = grad_at(nearby)

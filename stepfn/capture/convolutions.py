@@ -16,23 +16,32 @@ from torch import Tensor
 
 from . import grey_images
 from .layouts import is_channels_first
-from .opaque import define
+from .opaque import define, twin
+
+aten = torch.ops.aten
 
 Product = Callable[[Tensor, Tensor], Tensor]
 
 LARGEST_KERNEL = 9
+NARROW = 2
 
 
 def convolve(product: Product, images: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
     if not _suits(images, weight, *settings):
+        if _is_narrow(images, weight, *settings):
+            return twin(aten.convolution.default)(images, weight, bias, *settings)
         return grey_images.convolve(images, weight, bias, *settings)
     patches = _patches(images, weight, *settings[:2])
     rows = product(_as_matrix(patches), weight.flatten(1).t())
     return _channels_first((rows if bias is None else rows + bias).unflatten(0, patches.shape[:3]))
 
 
-def convolve_backward(product: Product, grad: Tensor, images: Tensor, weight: Tensor, _: Any, *settings: Any) -> Any:
+def convolve_backward(
+    product: Product, grad: Tensor, images: Tensor, weight: Tensor, bias_size: Any, *settings: Any
+) -> Any:
     if not _suits(images, weight, *settings[:-1]):
+        if _is_narrow(images, weight, *settings):
+            return twin(aten.convolution_backward.default)(grad, images, weight, bias_size, *settings)
         return grey_images.convolve_backward(grad, images, weight, *settings)
     stride, padding, *_, (of_images, of_weight, of_bias) = settings
     rows, patches = grad.permute(0, 2, 3, 1).flatten(0, 2), _patches(images, weight, stride, padding)
@@ -53,6 +62,14 @@ def _suits(images: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: 
     positions = len(images) * math.prod((size + 2 * pad - kernel) // step + 1 for size, kernel, step, pad in sides)
     dense = is_channels_first(images) and is_channels_first(weight) and weight.dtype == torch.float32
     return dense and math.prod(weight.shape[2:]) <= LARGEST_KERNEL and 1 < positions <= len(weight)
+
+
+def _is_narrow(images: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, *_: Any) -> bool:
+    """Channels-last, oneDNN can crash or go wrong on a strided convolution of few columns. Those keep their layout."""
+    if weight.ndim != 4 or stride[-1] == 1:
+        return False
+    columns = (images.size(3) + 2 * padding[-1] - dilation[-1] * (weight.size(3) - 1) - 1) // stride[-1] + 1
+    return bool(images.size(3) <= NARROW or columns <= NARROW)
 
 
 def _patches(images: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int]) -> Tensor:

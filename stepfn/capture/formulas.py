@@ -7,13 +7,12 @@ from typing import Any, Callable
 
 import torch
 from torch import Tensor
-from torch._C import _current_graph_task_id
 from torch._decomp import decomposition_table
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..window import at_least_float32
 from .opaque import stored
-from .tracing import Rewrite, Rewriting
+from .tracing import Rewrite, Rewriting, in_backward
 
 aten = torch.ops.aten
 
@@ -85,7 +84,7 @@ class RecomputedSilu(Rewrite):
         if op is aten.silu.default:
             self._results.append((op(*args), args[0].clone()))
             return self._results[-1][0]
-        if op is aten.mul.Tensor and _current_graph_task_id() >= 0:  # in a backward pass
+        if op is aten.mul.Tensor and in_backward():
             for result, argument in self._results:
                 if args[1] is result and not result._version:
                     wide = at_least_float32(argument)

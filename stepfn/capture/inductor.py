@@ -17,7 +17,7 @@ from .bundles import bundled_kernels, wait_for_kernels
 from .cpu_kernels import FastKernels, has_onednn
 from .exact_ops import ExactOps
 from .formulas import RecomputedSilu
-from .layouts import DenseJoins, use_channels_last
+from .layouts import DenseJoins, PlainViews, use_channels_last
 from .pooling import MaxPooling
 from .programs import Compiled, Pending
 from .toolchain import awaited_when_needed, start_preparing
@@ -47,11 +47,8 @@ class Inductor:
             torch.empty(2**25 - 2**16, dtype=torch.uint8, device=device)
 
     def rewrites(self) -> Sequence[Rewrite]:
-        return (
-            (DenseJoins(), ExactOps(), MaxPooling(), RecomputedSilu(), FastKernels())
-            if self.device.type == "cpu"
-            else (DenseJoins(),)
-        )
+        on_cpu = (ExactOps(), MaxPooling(), RecomputedSilu(), FastKernels()) if self.device.type == "cpu" else ()
+        return (DenseJoins(), PlainViews(), *on_cpu)
 
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, non_blocking=self.device.type == "cuda")

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import operator
-from typing import Any
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor, fx
-from torch._inductor.inductor_prims import force_stride_order
 from torch._prims_common import suggest_memory_format
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols, statically_known_true
 
-from .tracing import Rewrite
+from .stand_ins import typical
+from .tracing import Rewrite, in_backward
 
 aten = torch.ops.aten
 
@@ -30,6 +31,25 @@ class DenseJoins(Rewrite):
         return joined.clone(memory_format=suggest_memory_format(joined))
 
 
+class PlainViews(Rewrite):
+    """Global pooling of channels-last images has `as_strided` in its backward pass, which torch 2.9 miscompiles."""
+
+    def __call__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op is not aten.as_strided.default or kwargs or not in_backward():
+            return NotImplemented
+        tensor, size, stride, *offset = args
+        same_start = not offset or statically_known_true(offset[0] == tensor.storage_offset())
+        whole = same_start and statically_known_true(math.prod(size) == tensor.numel()) and tensor.is_contiguous()
+        return tensor.view(size) if whole and _is_contiguous(size, stride) else NotImplemented
+
+
+def _is_contiguous(size: Sequence[Any], stride: Sequence[Any]) -> bool:
+    return all(
+        statically_known_true(size[dim] == 1) or statically_known_true(stride[dim] == math.prod(size[dim + 1 :]))
+        for dim in range(len(size))
+    )
+
+
 def channels_last(images: Tensor) -> Tensor:
     return images.contiguous(memory_format=torch.channels_last)
 
@@ -46,8 +66,10 @@ def use_channels_last(graph: fx.Graph) -> None:
     """
     if any(node.target in READ_STRIDES for node in graph.nodes):
         return
-    restored = [node for node in graph.find_nodes(op="call_function", target=aten.clone.default) if _restores(node)]
-    for node in restored:
+    restoring = [node for node in graph.find_nodes(op="call_function", target=aten.clone.default) if _restores(node)]
+    if restoring or any(node.target in CONVOLUTIONS for node in graph.nodes):
+        _keep_output_strides(graph)
+    for node in restoring:
         node.replace_all_uses_with(node.args[0])
         graph.erase_node(node)
     converted: dict[fx.Node, fx.Node] = {}
@@ -57,13 +79,9 @@ def use_channels_last(graph: fx.Graph) -> None:
             if value.ndim != 4 or value.dtype == torch.float64:
                 break
             if source not in converted:
-                with graph.inserting_before(node), value.fake_mode:
-                    layout: dict[str, Any] = {"memory_format": torch.channels_last}
-                    converted[source] = graph.call_function(aten.clone.default, (source,), layout)
-                    converted[source].meta["val"] = aten.clone.default(value, **layout)
+                with graph.inserting_before(node):
+                    converted[source] = _add(graph, aten.clone.default, source, memory_format=torch.channels_last)
             node.update_arg(index, converted[source])
-    if converted or restored:
-        _keep_output_strides(graph)
 
 
 def _restores(clone: Any) -> bool:
@@ -78,13 +96,37 @@ def _restores(clone: Any) -> bool:
 
 
 def _keep_output_strides(graph: fx.Graph) -> None:
-    """A fused optimizer takes a gradient to be laid out as its parameter is."""
+    """A fused optimizer takes a gradient to be laid out as its parameter is, and a user may `view` an aux."""
     (output,) = graph.find_nodes(op="output")
     for node in output.all_input_nodes:
         value = node.meta.get("val")
         if node.op != "placeholder" and isinstance(value, Tensor) and value.ndim > 1:
-            strides = [stride if isinstance(stride, int) else stride.node.hint for stride in value.stride()]
             with graph.inserting_before(output):
-                pinned = graph.call_function(force_stride_order, (node, strides))
-            pinned.meta["val"] = value
-            output.replace_input_with(node, pinned)
+                output.replace_input_with(node, _in_traced_layout(graph, node))
+
+
+def _in_traced_layout(graph: fx.Graph, node: fx.Node) -> fx.Node:
+    strides = _example_strides(node.meta["val"])
+    dims = list(range(len(strides)))
+    order = sorted(dims, key=lambda dim: -strides[dim])
+    if order in (dims, [0, 2, 3, 1]):  # torch 2.13 can fail to order the varying strides of a view
+        layout = torch.contiguous_format if order == dims else torch.channels_last
+        return _add(graph, aten.clone.default, node, memory_format=layout)
+    dense = _in_traced_layout(graph, _add(graph, aten.permute.default, node, order))
+    return _add(graph, aten.permute.default, dense, list(map(order.index, dims)))
+
+
+def _add(graph: fx.Graph, op: Any, source: fx.Node, *args: Any, **kwargs: Any) -> fx.Node:
+    node, value = graph.call_function(op, (source, *args), kwargs), source.meta["val"]
+    with value.fake_mode:
+        node.meta["val"] = op(value, *args, **kwargs)
+    return node
+
+
+def _example_strides(value: Tensor) -> list[int]:
+    """Only their order matters, so a size that depends on the data may be anything."""
+    strides: Any = value.stride()
+    if not free_unbacked_symbols(strides):
+        return list(map(typical, strides))
+    sizes = dict.fromkeys(free_symbols(strides), 1024)
+    return [stride if isinstance(stride, int) else int(stride.node.expr.subs(sizes)) for stride in strides]

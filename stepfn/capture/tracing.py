@@ -8,6 +8,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 import optree
 import torch
 from torch import Tensor, fx
+from torch._C import _current_graph_task_id
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.convert_frame import compile_lock
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -127,6 +128,10 @@ def _flatten_result(result: Any, fakes: list[Any], scalars: Scalars) -> tuple[li
         return structure.unflatten([values[index] for index in picks])
 
     return outputs, assemble
+
+
+def in_backward() -> bool:
+    return _current_graph_task_id() >= 0
 
 
 def memory_of(tensor: Tensor) -> int:

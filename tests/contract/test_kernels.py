@@ -150,6 +150,62 @@ def test_pooling_and_grey_images_of_varying_sizes(cpu):
     assert_wholly_compiled(twins.step)
 
 
+@pytest.mark.kernels
+def test_narrow_strided_convolutions(cpu):
+    """Shapes on which torch 2.13's channels-last kernels give wrong numbers, or crash."""
+
+    def model():
+        return nn.ModuleList([nn.Conv2d(1, 8, 3, (1, 2), 1), nn.Conv2d(3, 8, (3, 1), (1, 2), (3, 1), 2, bias=False)])
+
+    def loss_fn(model, grey, coloured):
+        return model[0](grey).square().mean() + model[1](coloured).square().mean()
+
+    twins = Twins(cpu, model, loss_fn=loss_fn)
+    twins.train([(torch.randn(8, 1, 7, 2), torch.randn(8, 3, 7, 1)) for _ in range(5)])
+    assert_wholly_compiled(twins.step)
+
+
+@pytest.mark.kernels
+def test_pooled_outputs_and_gradients_keep_torchs_layout(cpu):
+    captures_masks = torch.__version__ >= "2.13"
+
+    def loss_fn(model, x):
+        pooled = F.max_pool2d(x + model[0], 2)
+        flat = pooled.flatten(1)
+        return pooled.square().mean(), pooled, flat[:, flat[0] > 0] if captures_masks else flat
+
+    def watch(event):
+        layouts.append(event.model[0].grad.stride())
+
+    layouts, hooks = [], stepfn.Hooks(on_after_backward=watch)
+    twins = Twins(cpu, lambda: nn.ParameterList([torch.randn(2, 3, 6, 6)]), loss_fn=loss_fn, hooks=hooks)
+    outputs = twins.train([(torch.randn(2, 3, 6, 6),) for _ in range(4)])
+    assert "Compiled forward and backward" in twins.step.explain()
+    assert layouts == [(108, 36, 6, 1)] * 4
+    assert all(aux.is_contiguous() for output in outputs for aux in output.aux)
+
+
+@pytest.mark.kernels
+def test_a_convolutions_outputs_of_varying_sizes_are_dense(cpu):
+    model = nn.Conv2d(3, 4, 3)
+    evaluate = stepfn.make_eval_step(model, loss_fn=lambda model, x: (x.sum(), model(x).relu()), compile=True)
+    for side in (6, 9, 14, 7):
+        images = torch.randn(2, 3, side, side + 1)
+        torch.testing.assert_close(evaluate(images).aux, model(images).relu().detach(), check_stride=True)
+    assert len(compiles(evaluate)) == 2
+
+
+@pytest.mark.kernels
+def test_global_pooling_in_a_channels_last_model(cpu):
+    def model():
+        layers = nn.Conv2d(3, 6, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(6, 6)
+        return nn.Sequential(*layers).to(memory_format=torch.channels_last)
+
+    twins = Twins(cpu, model, hooks=stepfn.Hooks(on_after_backward=id))
+    twins.train([(torch.randn(4, 3, 8, 8), torch.randint(6, (4,))) for _ in range(5)])
+    assert "Compiled forward and backward" in twins.step.explain()
+
+
 GATES = {
     "gated": lambda gate, up: F.silu(gate) * up,
     "reversed": lambda gate, up: up * F.silu(gate),
@@ -196,7 +252,9 @@ def test_gradients_are_laid_out_as_a_fused_optimizer_expects(cpu):
         """A subclass, so that its own kernel runs."""
 
     def model():
-        return nn.Sequential(nn.Conv2d(3, 4, 3), nn.Tanh(), nn.Conv2d(4, 5, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        layers = nn.Conv2d(3, 4, 3), nn.Conv2d(4, 5, 3).to(memory_format=torch.channels_last), nn.Conv2d(5, 6, 2)
+        layers[2].weight = nn.Parameter(torch.randn(5, 2, 6, 2).permute(2, 0, 3, 1) / 5)
+        return nn.Sequential(layers[0], nn.Tanh(), *layers[1:], nn.Flatten())
 
     twins = Twins(cpu, model, lambda model: Fused(model.parameters(), 0.01, fused=True), steps_down=True)
     twins.train([(torch.randn(4, 3, 8, 8), torch.randint(5, (4,))) for _ in range(5)])

@@ -333,7 +333,13 @@ def test_bad_rule_arguments(build, name):
         stepfn.make_train_step(model, sgd(model), grad_rule=build())
 
 
-def test_sam_lets_go_of_the_first_gradient_before_its_second_pass():
+def clears_its_gradients(params, grads, grad_at):
+    grads.clear()
+    return grad_at(params)
+
+
+@pytest.mark.parametrize("rule", [sam(), clears_its_gradients])
+def test_a_rule_can_let_go_of_the_first_gradient_before_its_second_pass(rule):
     model, first, alive = mlp(), [], []
 
     def watch(event):
@@ -343,5 +349,5 @@ def test_sam_lets_go_of_the_first_gradient_before_its_second_pass():
             alive.extend(grad() is not None for grad in first)
 
     hooks = Hooks(on_after_backward=watch)
-    stepfn.make_train_step(model, sgd(model), loss_fn=cross_entropy, grad_rule=sam(), hooks=hooks)(*batch())
+    stepfn.make_train_step(model, sgd(model), loss_fn=cross_entropy, grad_rule=rule, hooks=hooks)(*batch())
     assert alive == [False] * 4
