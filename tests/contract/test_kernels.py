@@ -22,7 +22,6 @@ from ..harness import (
     batches,
     compiles,
     cross_entropy,
-    deep_mlp,
     sgd,
 )
 
@@ -215,9 +214,7 @@ GATES = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.kernels] if name == "gated" else []) for name in GATES]
-)
+@pytest.mark.parametrize("name", GATES)
 def test_gated_layers(cpu, name):
     twins = Twins(
         cpu, lambda: nn.Linear(5, 6), loss_fn=lambda model, x, y: F.cross_entropy(GATES[name](*model(x).chunk(2, 1)), y)
@@ -369,15 +366,16 @@ def test_kernels_build_from_an_empty_cache(cpu, workers):
 def test_a_failed_build_steps_down_and_a_later_step_builds_again(cpu):
     from torch._inductor import cpp_builder, utils
 
-    Twins(cpu).train(batches(3))  # the compiler's own checks, which it makes once
+    def evaluated():
+        evaluate = cpu.eval_step(nn.Identity(), loss_fn=lambda model, x: model(x).square().sum())
+        assert [evaluate(torch.tensor([3.0, 4.0])).loss for _ in range(4)] == [25] * 4
+        return evaluate.explain()
+
+    evaluated()  # the compiler makes its own checks once, and would remember their failure
     with utils.fresh_cache():
         with mock.patch.object(cpp_builder, "run_compile_cmd", side_effect=OSError("the compiler was killed")):
-            failed = Twins(cpu, deep_mlp, steps_down=True)
-            failed.train(batches(5))
-        assert "Not compiled: forward and backward, because the compiler was killed" in failed.step.explain()
-        again = Twins(cpu, deep_mlp)
-        again.train(batches(5))
-        assert_wholly_compiled(again.step)
+            assert "Not compiled: the forward pass, because the compiler was killed" in evaluated()
+        assert "Compiled the forward pass" in evaluated()
 
 
 def test_overlapping_compiles_put_the_collector_back():

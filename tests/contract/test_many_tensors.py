@@ -83,7 +83,6 @@ class Rotations(nn.Module):
         return (self.body(x).cfloat() @ self.turns[0] @ self.turns[1]).abs()
 
 
-@pytest.mark.kernels
 @pytest.mark.filterwarnings("ignore:Torchinductor does not support")
 def test_complex_matrices(cpu):
     twins = Twins(cpu, Rotations, adamw, clip_norm=0.5)
