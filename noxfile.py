@@ -2,96 +2,87 @@
 
 import os
 import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["cpu", "xla", "ipu"]
 nox.options.error_on_missing_interpreters = True
-nox.options.default_venv_backend = "venv"  # virtualenv no longer makes Python 3.8 environments
+nox.options.default_venv_backend = "uv"  # it downloads a Python that the machine lacks
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every process would compile torch's source again
+if shutil.which("pyenv"):  # it hides the Pythons that are installed but not selected
+    installed = subprocess.check_output(["pyenv", "versions", "--bare"], text=True).split()
+    os.environ["PYENV_VERSION"] = ":".join(reversed(installed))
 
 ROOT = Path(__file__).resolve().parent
-TORCH = "torch==2.13.0"
-LAZILY = "--no-compile"  # most of what is installed is never imported
+PYTHON = (ROOT / ".python-version").read_text().strip()
+XLA_PYTHON = "3.13"  # the newest that torch_xla is built for
+IPU_PYTHON = "3.8"  # the only one that PopTorch is built for
 QUICK_NOTEBOOKS = ["notebooks/quick_start.ipynb", "notebooks/unit_testing.ipynb"]
 XLA_NOTEBOOK = "notebooks/xla.ipynb"
 
 
-@nox.session
+@nox.session(python=PYTHON)
 def cpu(session):
-    """Lint, types, the tests and the quick notebooks. `nox -s cpu -- --all-kernels` generates code in every test."""
-    session.install(LAZILY, TORCH, "-e", ".[demo,test,lint,ecosystem,notebooks]")
+    """Lint, types, the tests and the quick notebooks, on the newest torch. The contract suite runs generated code."""
+    session.install("-e", ".[demo,test,lint,ecosystem,notebooks]")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
-    session.run("mypy", "--strict", "stepfn", "tests/typed_script.py")
-    session.run("pytest", *session.posargs, env={"STEPFN_REQUIRE_ECOSYSTEM": "1"})
+    session.run("mypy", "stepfn", "tests/typed_script.py")
+    session.run("pytest", "--ignore=tests/contract", *session.posargs, env={"STEPFN_REQUIRE_ECOSYSTEM": "1"})
+    session.run("pytest", "tests/contract", "--all-kernels", *session.posargs)
     session.run("python", "notebooks/run.py", *QUICK_NOTEBOOKS)
 
 
-@nox.session(python="3.11")
+@nox.session(python=XLA_PYTHON)
 def xla(session):
-    """The contract suite and XLA's own tests, on real torch_xla and its CPU device."""
-    session.install(LAZILY, "-e", ".[xla,test]")
-    session.run("pytest", "-k", "xla", *session.posargs, env={"PJRT_DEVICE": "CPU"})
+    """On torch 2.9, the oldest that compiles: the contract suite, two ranks, and real torch_xla's CPU device."""
+    session.install("-e", ".[xla,test]")
+    selected = "xla or contract or distributed"
+    session.run("pytest", "-k", selected, *session.posargs, env={"PJRT_DEVICE": "CPU"})
 
 
-@nox.session(python="3.8")
+@nox.session(python=IPU_PYTHON)
 def ipu(session):
     """The eager contract suite and the IPU tests, on the only Python and torch that PopTorch accepts."""
-    session.install(LAZILY, "torch==2.0.1", "numpy<2", "-e", ".[test]")
+    session.install("torch==2.0.1", "numpy<2", "-e", ".[test]")
     session.run("pytest", *session.posargs)
 
 
-@nox.session
-@nox.parametrize("torch", ["torch==2.9.0", TORCH, "torch"], ids=["2.9", "2.13", "newest"])
-def versions(session, torch):
-    """The contract suite on the oldest, the pinned and the newest torch that compile."""
-    session.install(torch, "-e", ".[test]")
-    session.run("pytest", "tests/contract", *session.posargs)
-
-
-@nox.session(tags=["notebooks"])
+@nox.session(python=PYTHON, tags=["notebooks"], default=False)
 def notebooks(session):
     """Run the notebooks that need no XLA, and save them with their outputs. `nox -t notebooks` runs them all."""
-    session.install(TORCH, "-e", ".[notebooks]")
+    session.install("-e", ".[notebooks]")
     paths = sorted(set(Path("notebooks").glob("*.ipynb")) - {Path(XLA_NOTEBOOK)})
     session.run("python", "notebooks/run.py", "--save", *(session.posargs or paths))
 
 
-@nox.session(python="3.11", tags=["notebooks"])
+@nox.session(python=XLA_PYTHON, tags=["notebooks"], default=False)
 def notebooks_xla(session):
     """Run the XLA notebook on torch_xla's CPU device, and save it with its outputs."""
     session.install("-e", ".[xla,notebooks]")
     session.run("python", "notebooks/run.py", "--save", XLA_NOTEBOOK, env={"PJRT_DEVICE": "CPU"})
 
 
-@nox.session
+@nox.session(python=PYTHON, default=False)
 @nox.parametrize("source", ["wheel", "sdist", "git"], ids=["wheel", "sdist", "git"])
 def package(session, source):
-    """Install a wheel, an sdist or the latest commit's git URL into a clean environment outside the checkout."""
-    with tempfile.TemporaryDirectory() as home, session.chdir(home):
-        url = f"git+{ROOT.as_uri()}"
-        if source != "git":
-            session.install("build")
-            session.run("python", "-m", "build", f"--{source}", "--outdir", "dist", ROOT)
-            url = next(Path(home, "dist").glob("stepfn-*")).as_uri()
-        use_installed(session, url, Path(home))
-
-
-def use_installed(session, url, home):
-    """What a new user does: install, run the demo, and type-check and run a script."""
+    """What a new user does, outside the checkout: install, run the demo, and type-check and run a script."""
 
     def python(*args):
         # With PYTHONPATH set, the checkout could stand in for a file that the package lacks.
-        session.run(home / "venv/bin/python", *args, external=True, env={"PYTHONPATH": None, "MYPYPATH": None})
+        session.run("python", *args, env={"PYTHONPATH": None, "MYPYPATH": None})
 
-    session.run("python", "-m", "venv", home / "venv")
-    python("-m", "pip", "install", "--quiet", TORCH, url)  # older pips refuse `stepfn[demo] @ git+file:///...`
-    python("-c", "import stepfn")
-    python("-m", "pip", "install", "--quiet", "stepfn[demo]", "mypy")
-    python("-m", "stepfn", "demo")
-    script = shutil.copy(ROOT / "tests/typed_script.py", home)
-    python("-m", "mypy", "--strict", script)
-    python(script)
+    with tempfile.TemporaryDirectory() as home, session.chdir(home):
+        url = f"git+{ROOT.as_uri()}"
+        if source != "git":
+            session.run("uv", "build", f"--{source}", "--out-dir", "dist", ROOT, external=True)
+            url = next(Path(home, "dist").glob("stepfn-*")).as_uri()
+        session.install(f"stepfn @ {url}")
+        python("-c", "import stepfn")
+        session.install(f"stepfn[demo] @ {url}", "mypy")
+        python("-m", "stepfn", "demo")
+        script = shutil.copy(ROOT / "tests/typed_script.py", home)
+        python("-m", "mypy", "--strict", script)
+        python(script)

@@ -32,7 +32,7 @@ def check_versions() -> None:
     if torch_xla is None and util.find_spec("torch_xla") is None:
         pair = [f"torch=={TESTED_VERSION}", f"torch_xla=={TESTED_VERSION}"]
         raise StepError(
-            "The XLA backend needs torch_xla, which is not installed. On Linux, with Python 3.10 or later, run:\n"
+            "The XLA backend needs torch_xla, which is not installed. On Linux, with Python 3.10 to 3.13, run:\n"
             f"    {_pip('install', *pair)}\n"
             f"or, for a TPU:\n    {_pip('install', pair[0], f'torch_xla[tpu]=={TESTED_VERSION}')}"
         )

@@ -128,8 +128,9 @@ class Shards(Replicas):
             for holder in (state, *_param_groups(module)):
                 holder._training_state = type(holder._training_state).IDLE
         for entry in _entries(self._modules):
-            entry.unsharded_accumulated_grad = None
             take_gradients([entry._unsharded_param] if hasattr(entry, "_unsharded_param") else [])
+            if entry.unsharded_accumulated_grad is not None:  # from torch 2.16 it only shows the gradient above
+                entry.unsharded_accumulated_grad = None
         self.rest()
 
 
