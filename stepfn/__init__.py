@@ -1,17 +1,17 @@
 """Functional, composable training steps for PyTorch."""
 
 from . import backends, testing
-from .checkpoint import save
-from .counts import count_tokens
+from .body.norms import global_norm
+from .body.rules import GradRule, sam
+from .build import make_eval_step, make_manual_step, make_train_step
+from .core.counts import count_tokens
+from .core.errors import StepError
 from .early_stopping import EarlyStopping
-from .errors import StepError
-from .evaluate import EvalOutput, EvalStep, make_eval_step, mean_loss
-from .hooks import HookEvent, Hooks
-from .manual import ManualStep, Ops, make_manual_step
-from .rules import GradRule, sam
-from .step import StepOutput, TrainStep
-from .train import make_train_step
-from .update import global_norm
+from .parts.hooks import HookEvent, Hooks
+from .state.checkpoint import save
+from .steps.evaluate import EvalOutput, EvalStep, mean_loss
+from .steps.manual import ManualStep, Ops
+from .steps.train import StepOutput, TrainStep
 
 __all__ = [
     "EarlyStopping",

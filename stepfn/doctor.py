@@ -20,11 +20,10 @@ from torch import Tensor, nn
 
 from .backends.native import native_backend
 from .backends.xla_versions import LIBTPU_PACKAGES, check_versions, describe_installed, installed_version
-from .compilation import OLDEST_TORCH
-from .errors import StepError
+from .build import make_train_step
+from .core.errors import StepError, first_line
 from .ipu.sdk import import_poptorch
-from .report import first_line
-from .train import make_train_step
+from .steps.compilation import OLDEST_TORCH
 
 DEFAULT_TIMEOUT = 120.0
 QUOTED_LINES = 8

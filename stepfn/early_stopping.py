@@ -6,16 +6,19 @@ import copy
 import dataclasses
 import math
 import numbers
+import sys
 from typing import Any, Mapping
 
 import optree
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from .distributed.collectives import mean_over_ranks
-from .errors import StepError, bad_argument, check_choice, check_number, check_positive_int
-from .trees import leaves_of, map_leaves
-from .window import at_least_float32
+from .backends import xla
+from .body.mean import at_least_float32
+from .core.errors import StepError, bad_argument, check_choice, check_number, check_positive_int
+from .core.trees import leaves_of, map_leaves
+from .distributed.collectives import gathered_sum
 
 SETTINGS = ("patience", "mode", "min_delta", "across_ranks")
 STATE = ("best", "bad_checks", "improved", "should_stop", "kept")
@@ -75,7 +78,7 @@ class EarlyStopping:
             keep: A tree to copy into `kept` if this check is the best, such as `model.state_dict()`.
         """
         value = self._as_tensor(metric)
-        value = mean_over_ranks(value) if self.across_ranks else value
+        value = _mean_over_ranks(value) if self.across_ranks else value
         if value.device == self.best.device:  # rounding `best` could turn a later tie into a gain
             value = value.to(torch.promote_types(value.dtype, self.best.dtype))
         best = self.best.to(value.device, value.dtype)
@@ -119,6 +122,21 @@ class EarlyStopping:
             raise bad_argument("metric", metric, "pass one number or a 0-d tensor, such as `mean_loss(...)`")
         dtype = torch.float64 if self.best.device.type == "cpu" else self.best.dtype
         return torch.tensor(float(metric), dtype=dtype).to(self.best.device)
+
+
+def _mean_over_ranks(value: Tensor) -> Tensor:
+    """The mean of a scalar over all processes, of which there may be just one."""
+    if dist.is_available() and dist.is_initialized():
+        on_gpu = value.is_cpu and dist.get_backend() == "nccl"
+        return (gathered_sum(value.cuda() if on_gpu else value) / dist.get_world_size()).to(value.device)
+    if "torch_xla" in sys.modules:
+        backend = xla()
+        replicas = backend.replicas()
+        if replicas is not None:
+            total = value.to(backend.device, torch.float32, copy=True)
+            replicas.sum_([total])
+            return total / replicas.size
+    return value
 
 
 def _select(improved: Tensor, keep: Any, kept: Any) -> Any:

@@ -104,4 +104,4 @@ def interpreted_graphs(request, monkeypatch):
     """Capture, guard and trace as usual, but run the traced graph on torch's eager kernels."""
     if not CAN_COMPILE or request.config.getoption("--all-kernels") or request.node.get_closest_marker("kernels"):
         return
-    monkeypatch.setattr("stepfn.capture.inductor.Inductor.compile", interpret)
+    monkeypatch.setattr("stepfn.compiler.inductor.Inductor.compile", interpret)

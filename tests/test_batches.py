@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
 from stepfn import count_tokens, make_eval_step
-from stepfn.backends.placement import move
-from stepfn.batches import place
+from stepfn.core.batches import place
+from stepfn.core.devices import move
 
 from .harness import assert_close, batches, mlp, sgd
 

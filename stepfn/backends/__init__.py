@@ -7,9 +7,10 @@ from typing import Any, Union
 import torch
 from torch import nn
 
-from ..distributed import replicas_of
-from ..errors import StepError, bad_argument
-from .base import Backend
+from stepfn.core.errors import StepError, bad_argument
+from stepfn.distributed import replicas_of
+from stepfn.parts.backend import Backend
+
 from .graphcore import Ipu, ipu
 from .native import DEVICE_TYPES, Native, native_backend
 from .xla_versions import check_versions

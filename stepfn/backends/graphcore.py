@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from .base import Backend
-
-if TYPE_CHECKING:
-    from ..capture.programs import GraphCompiler
+from stepfn.parts.backend import Backend, GraphCompiler
 
 
 @dataclasses.dataclass

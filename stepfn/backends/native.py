@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING
 
 import torch
 
-from ..errors import StepError
-from .base import Backend
-
-if TYPE_CHECKING:
-    from ..capture.programs import GraphCompiler
+from stepfn.core.errors import StepError
+from stepfn.parts.backend import Backend, GraphCompiler
 
 DEVICE_TYPES = ("cpu", "cuda", "mps")
 
@@ -24,7 +20,7 @@ class Native(Backend):
         """Nothing to do: these devices run each operation as it comes."""
 
     def graph_compiler(self) -> GraphCompiler:
-        from ..capture.inductor import Inductor
+        from stepfn.compiler.inductor import Inductor
 
         return Inductor(self.device)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING, Any, Callable, ContextManager, Sequence
+from typing import Any, Callable, ContextManager, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -15,15 +15,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from ..batches import Batch, place
-from ..errors import StepError, bad_argument
-from ..replicas import Place, Replicas
-from ..trees import leaves_of
-from ..window import Mean, at_least_float32
-from .base import Backend
-
-if TYPE_CHECKING:
-    from ..capture.programs import GraphCompiler
+from stepfn.body.mean import Mean, at_least_float32
+from stepfn.core.batches import Batch, place
+from stepfn.core.errors import StepError, bad_argument
+from stepfn.core.trees import leaves_of
+from stepfn.parts.backend import Backend, GraphCompiler
+from stepfn.parts.replicas import Place, Replicas
 
 # A full batch, a short last one, and a few buckets of lengths.
 MOST_SHAPES = 8
@@ -74,12 +71,12 @@ class Xla(Backend):
         torch_xla.sync()
 
     def graph_compiler(self) -> GraphCompiler:
-        from ..capture.openxla import XlaCompiler
+        from stepfn.compiler.openxla import XlaCompiler
 
         return XlaCompiler(self.device, replay=True)
 
     def eager_update_compiler(self) -> GraphCompiler:
-        from ..capture.openxla import XlaCompiler
+        from stepfn.compiler.openxla import XlaCompiler
 
         return XlaCompiler(self.device, replay=False)
 

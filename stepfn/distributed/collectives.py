@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from typing import Any, Iterator
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..errors import StepError
+from stepfn.core.errors import StepError
 
 
 def out_of_step(sign: str) -> StepError:
@@ -35,20 +34,3 @@ def gathered_sum(values: Tensor, group: Any = None) -> Tensor:
     with in_step():
         dist.all_gather(parts, values, group)
     return torch.stack(parts).sum(0)
-
-
-def mean_over_ranks(value: Tensor) -> Tensor:
-    """The mean of a scalar over all processes, of which there may be just one."""
-    if dist.is_available() and dist.is_initialized():
-        on_gpu = value.is_cpu and dist.get_backend() == "nccl"
-        return (gathered_sum(value.cuda() if on_gpu else value) / dist.get_world_size()).to(value.device)
-    if "torch_xla" in sys.modules:
-        from ..backends import xla
-
-        backend = xla()
-        replicas = backend.replicas()
-        if replicas is not None:
-            total = value.to(backend.device, torch.float32, copy=True)
-            replicas.sum_([total])
-            return total / replicas.size
-    return value

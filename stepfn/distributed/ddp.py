@@ -16,11 +16,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..errors import StepError
-from ..gradients import Gradients, take_gradients
-from ..replicas import Place, Replicas
-from ..update import norm_of
-from ..window import Mean, at_least_float32
+from stepfn.body.mean import Mean, at_least_float32
+from stepfn.body.norms import norm_of
+from stepfn.core.errors import StepError
+from stepfn.core.gradients import Gradients, take_gradients
+from stepfn.parts.replicas import Place, Replicas
+
 from .collectives import gathered_sum, in_step, out_of_step
 
 # Options under which DDP works through hooks on the parameters, which a step cannot switch off.

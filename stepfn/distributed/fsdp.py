@@ -15,11 +15,12 @@ from torch import Tensor
 from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.fsdp import FSDPModule
 
-from ..counts import Count
-from ..errors import StepError
-from ..gradients import backward_into, leaves_behind, shielded, take_gradients
-from ..replicas import Place, Replicas
-from ..window import Mean, at_least_float32
+from stepfn.body.mean import Mean, at_least_float32
+from stepfn.core.counts import Count
+from stepfn.core.errors import StepError
+from stepfn.core.gradients import backward_into, leaves_behind, shielded, take_gradients
+from stepfn.parts.replicas import Place, Replicas
+
 from .collectives import in_step, out_of_step
 
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from ..backends import Ipu
-from ..batches import Batch
-from ..compilation import CompileMode
-from ..counts import CountFn, count_items
-from ..evaluate import EvalOutput
-from ..losses import Forward
+from stepfn.backends.graphcore import Ipu
+from stepfn.core.batches import Batch
+from stepfn.core.counts import CountFn, count_items
+from stepfn.parts.losses import Forward
+from stepfn.steps.compilation import CompileMode
+from stepfn.steps.evaluate import EvalOutput
+
 from .graph import join
 from .inputs import cut
 from .lifecycle import IpuStep

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, Sequence
 import torch
 from torch import Tensor, nn
 
-from ..batches import Batch
-from ..losses import Forward
+from stepfn.core.batches import Batch
+from stepfn.parts.losses import Forward
+
 from . import host
 from .inputs import Shard, tensors_of, with_tensors
 from .refusals import check_derivatives

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from ..batches import Batch, is_movable
-from ..counts import CountFn, count_items, first_dimensions
-from ..errors import StepError
-from ..trees import map_attributes, map_leaves
+from stepfn.core.batches import Batch, is_movable
+from stepfn.core.counts import CountFn, count_items, first_dimensions
+from stepfn.core.errors import StepError
+from stepfn.core.trees import map_attributes, map_leaves
+
 from .refusals import refusal
 
 Outline = Dict[str, str]

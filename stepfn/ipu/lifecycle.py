@@ -6,11 +6,12 @@ import time
 import weakref
 from typing import Any, Callable
 
-from ..backends import Ipu
-from ..batches import Batch
-from ..compilation import CompileMode
-from ..lifecycle import Step
-from ..losses import Forward
+from stepfn.backends.graphcore import Ipu
+from stepfn.core.batches import Batch
+from stepfn.parts.losses import Forward
+from stepfn.steps.base import Step
+from stepfn.steps.compilation import CompileMode
+
 from .inputs import Outline, Shard, check_outline, outline_of, snapshot, with_tensors
 from .mirror import Mirror
 from .options import step_options

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..errors import StepError
+from stepfn.core.errors import StepError
+
 from . import host
 from .refusals import refusal
 

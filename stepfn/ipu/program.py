@@ -10,10 +10,11 @@ from typing import Any, Sequence
 
 import torch
 
-from ..batches import Batch
-from ..errors import StepError
-from ..lifecycle import eval_mode
-from ..losses import Forward
+from stepfn.core.batches import Batch
+from stepfn.core.errors import StepError
+from stepfn.parts.losses import Forward
+from stepfn.steps.base import eval_mode
+
 from . import host
 from .graph import Graph, Result, pack, unpack
 from .inputs import Shard

@@ -7,9 +7,10 @@ from typing import Any, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from ..errors import StepError, check_choice
-from ..optimizers import owned_parameters
-from ..recipe import Recipe
+from stepfn.core.errors import StepError, check_choice
+from stepfn.parts.optimizers import owned_parameters
+from stepfn.parts.recipe import Recipe
+
 from . import host
 
 NO_HOST_GRADIENTS = "the device computes and applies the gradients without showing them to the host"

@@ -9,7 +9,7 @@ from typing import Any, Iterator
 
 import torch
 
-from ..errors import StepError
+from stepfn.core.errors import StepError
 
 ADVICE = {
     "Multiple independent losses": (

@@ -8,9 +8,10 @@ from typing import Any, Mapping, NamedTuple
 import torch
 from torch import Tensor
 
-from ..batches import Batch
-from ..checkpoint import misfit, require_keys
-from ..trees import is_plain
+from stepfn.core.batches import Batch
+from stepfn.core.errors import misfit, require_keys
+from stepfn.core.trees import is_plain
+
 from .inputs import Outline, Shard
 from .mirror import has_moments
 

@@ -9,17 +9,18 @@ from typing import Any, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ..backends import Ipu
-from ..batches import Batch
-from ..checkpoint import check_objects, load_objects, objects_state
-from ..compilation import CompileMode
-from ..counts import weight_of
-from ..errors import StepError
-from ..hooks import HookEvent, emit
-from ..lifecycle import warn_of_dropped
-from ..optimizers import advance, check_ownership, owned_parameters
-from ..recipe import Recipe
-from ..step import StepOutput
+from stepfn.backends.graphcore import Ipu
+from stepfn.core.batches import Batch
+from stepfn.core.counts import weight_of
+from stepfn.core.errors import StepError
+from stepfn.parts.hooks import HookEvent, emit
+from stepfn.parts.optimizers import advance, check_ownership, owned_parameters
+from stepfn.parts.recipe import Recipe
+from stepfn.state.checkpoint import check_objects, load_objects, objects_state
+from stepfn.steps.base import warn_of_dropped
+from stepfn.steps.compilation import CompileMode
+from stepfn.steps.train import StepOutput
+
 from .graph import join, mean_of
 from .inputs import Outline, Shard, cut, tensors_of
 from .lifecycle import IpuStep

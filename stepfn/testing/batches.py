@@ -7,10 +7,10 @@ from typing import Any, Iterable, Mapping
 
 from torch import Tensor, nn
 
-from ..batches import Batch
-from ..counts import first_dimensions
-from ..errors import StepError, bad_argument
-from ..trees import map_leaves
+from stepfn.core.batches import Batch
+from stepfn.core.counts import first_dimensions
+from stepfn.core.errors import StepError, bad_argument
+from stepfn.core.trees import map_leaves
 
 
 def as_arguments(batch: Any) -> Batch:

@@ -9,12 +9,13 @@ from typing import Any, Iterator, Mapping, Sequence
 import torch
 from torch import nn
 
-from .. import buffers
-from ..batches import copy_batch
-from ..errors import StepError, bad_argument, check_positive_int
-from ..lifecycle import Step
-from ..step import StepOutput, TrainStep
-from ..train import make_train_step
+from stepfn.build import make_train_step
+from stepfn.core import buffers
+from stepfn.core.batches import copy_batch
+from stepfn.core.errors import StepError, bad_argument, check_positive_int
+from stepfn.steps.base import Step
+from stepfn.steps.train import StepOutput, TrainStep
+
 from .batches import as_arguments
 from .events import parameters_of, record_events
 

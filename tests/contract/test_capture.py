@@ -143,9 +143,9 @@ def test_a_machine_that_cannot_compile_trains_eagerly(compiled, caplog, monkeypa
         patch.__enter__()
         request.addfinalizer(lambda: patch.__exit__(None, None, None))
     elif obstacle == "old torch":
-        monkeypatch.setattr("stepfn.compilation.OLDEST_TORCH", (99, 0))
+        monkeypatch.setattr("stepfn.steps.compilation.OLDEST_TORCH", (99, 0))
     else:
-        monkeypatch.setattr("stepfn.capture.inductor.Inductor.compile", lambda *_: 1 / 0)
+        monkeypatch.setattr("stepfn.compiler.inductor.Inductor.compile", lambda *_: 1 / 0)
     twins = Twins(compiled, with_batch_norm, steps_down=True)
     twins.train(batches(6))
     assert (len(said(caplog)), compiles(twins.step)) == (1, [])
@@ -155,17 +155,23 @@ def test_a_machine_that_cannot_compile_trains_eagerly(compiled, caplog, monkeypa
 
 @pytest.mark.parametrize("model", [with_batch_norm, deep_mlp])
 @pytest.mark.parametrize(
-    "name", ["programs.TensorGuards", "tracing.make_fx", "frontend.InstructionTranslator", "frontend.dynamo_config"]
+    "name",
+    [
+        "programs.TensorGuards",
+        "trace.tracing.make_fx",
+        "dynamo.frontend.InstructionTranslator",
+        "dynamo.frontend.dynamo_config",
+    ],
 )
 def test_a_private_api_that_has_changed_steps_down(cpu, caplog, monkeypatch, model, name):
-    monkeypatch.setattr(f"stepfn.capture.{name}", lambda: None)
+    monkeypatch.setattr(f"stepfn.compiler.{name}", lambda: None)
     Twins(cpu, model, steps_down=True).train(batches(5))
     assert said(caplog)
 
 
 def test_a_private_api_that_has_gone_steps_down(cpu, caplog, monkeypatch):
-    for module in ("captured", "graphs"):
-        monkeypatch.delitem(sys.modules, f"stepfn.capture.{module}", raising=False)
+    for module in ("captured", "dynamo.graphs"):
+        monkeypatch.delitem(sys.modules, f"stepfn.compiler.{module}", raising=False)
     monkeypatch.delattr("torch.nn.modules.module._has_any_global_hook")
     Twins(cpu, steps_down=True).train(batches(5))
     (message,) = said(caplog)
@@ -217,15 +223,15 @@ def test_a_loss_that_never_settles_stops_compiling(compiled, caplog):
 
 
 def test_a_slow_compile_says_so(compiled, caplog, monkeypatch):
-    from stepfn.capture.programs import trace
+    from stepfn.compiler.programs import trace
 
     def slow_trace(call, loss_inputs, *rest):
         while loss_inputs and not caplog.records:
             time.sleep(0.01)
         return trace(call, loss_inputs, *rest)
 
-    monkeypatch.setattr("stepfn.report.SECONDS_BEFORE_NOTICE", 0.01)
-    monkeypatch.setattr("stepfn.capture.programs.trace", slow_trace)
+    monkeypatch.setattr("stepfn.parts.report.SECONDS_BEFORE_NOTICE", 0.01)
+    monkeypatch.setattr("stepfn.compiler.programs.trace", slow_trace)
     Twins(compiled).train(batches(5))
     (record,) = [record for record in caplog.records if record.name == "stepfn"]
     assert (record.levelno, "not a hang" in record.getMessage()) == (logging.WARNING, True)

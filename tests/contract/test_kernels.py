@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import stepfn
-from stepfn.report import Report
+from stepfn.parts.report import Report
 
 from ..harness import (
     Twins,
@@ -307,7 +307,7 @@ def torchs_mask(size, kept, generator=None):
 
 @pytest.mark.kernels
 def test_long_masks_are_torchs_from_any_place_in_the_stream(cpu):
-    from stepfn.capture import masks
+    from stepfn.compiler.cpu import masks
 
     def works_by_words():  # unlike a build that draws with MKL
         bits = torch.empty(99, dtype=torch.int64).random_(generator=torch.manual_seed(0)) % 2**53
@@ -327,7 +327,7 @@ def test_long_masks_are_torchs_from_any_place_in_the_stream(cpu):
 
 @pytest.mark.kernels
 def test_a_draw_next_to_the_rate_is_decided_by_all_53_bits(cpu):
-    from stepfn.capture.masks import draw_mask
+    from stepfn.compiler.cpu.masks import draw_mask
 
     first_draws = torch.empty(4, dtype=torch.int64).random_(generator=torch.manual_seed(1)) % 2**53
     for bits, offset in itertools.product(first_draws.tolist(), (-(2**31), -1, 0, 1, 2**31)):
@@ -339,7 +339,7 @@ def test_a_draw_next_to_the_rate_is_decided_by_all_53_bits(cpu):
 
 @pytest.mark.kernels
 def test_a_draw_by_another_thread_during_a_mask_is_not_undone(cpu, monkeypatch):
-    from stepfn.capture import masks
+    from stepfn.compiler.cpu import masks
 
     kernel, drawn = masks.fast_kernel(), []
     if kernel is None:

@@ -101,7 +101,7 @@ def test_a_kernel_that_reads_its_length_from_a_shape_gets_vectors(cpu, monkeypat
 
         return lambda: torch.no_grad()(run)
 
-    monkeypatch.setattr("stepfn.capture.inductor.Inductor.compile", compile)
+    monkeypatch.setattr("stepfn.compiler.inductor.Inductor.compile", compile)
     twins = Twins(cpu, deep_mlp, adamw)
     twins.train(batches(6))
     assert_wholly_compiled(twins.step)

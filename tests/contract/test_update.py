@@ -212,7 +212,7 @@ def test_fp16_follows_grad_scaler_with_a_fused_optimizer_and_clipping(setup, rec
 
 @modern
 def test_the_loss_scale_grows_after_clean_windows(setup, monkeypatch):
-    monkeypatch.setattr("stepfn.precision.GROWTH_INTERVAL", 3)
+    monkeypatch.setattr("stepfn.body.health.GROWTH_INTERVAL", 3)
     scales, model = [], mlp()
     hooks = stepfn.Hooks(on_after_backward=lambda event: scales.append(float(event.grad_scale)))
 

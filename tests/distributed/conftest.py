@@ -30,7 +30,9 @@ def as_a_rank(rank, folder, kernels, test, arguments):
     store, timeout = Path(folder, "store").as_uri(), datetime.timedelta(seconds=SECONDS_PER_TEST)
     dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2, timeout=timeout)
     try:
-        with contextlib.nullcontext() if kernels else mock.patch("stepfn.capture.inductor.Inductor.compile", interpret):
+        with (
+            contextlib.nullcontext() if kernels else mock.patch("stepfn.compiler.inductor.Inductor.compile", interpret)
+        ):
             test(**arguments)
     except pytest.fail.Exception as failure:  # it cannot be sent back
         raise AssertionError(str(failure)) from failure

@@ -1,0 +1,1 @@
+"""A window's arithmetic. The same code runs eagerly and is traced."""

@@ -1,0 +1,65 @@
+"""Accumulation: the count-weighted mean of a window's losses and gradients.
+
+A running mean, not a sum, so that large token counts cannot overflow half-precision gradients, a short window needs
+no correction, and a window of one is the micro-batch's own gradient, untouched. This code runs eagerly and is traced.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepfn.core import internals
+from stepfn.core.counts import Count, is_zero_on_host
+from stepfn.core.gradients import Gradients
+
+WIDE_DTYPES = frozenset({torch.float32, torch.float64, torch.complex64, torch.complex128})
+
+
+class Mean(NamedTuple):
+    """A loss and its gradients, each the mean over so many items."""
+
+    loss: Tensor
+    grads: Gradients
+    items: Count
+
+
+def merge(earlier: Mean | None, new: Mean) -> Mean:
+    """The mean of both. It reuses the memory of `new` and leaves `earlier` whole, in case the call goes on to fail."""
+    new = zeroed_if_empty(new)
+    if earlier is None or is_zero_on_host(earlier.items):
+        return new
+    total = earlier.items + new.items
+    kept = earlier.items / (torch.where(total > 0, total, 1.0) if isinstance(total, Tensor) else total)
+    loss = at_least_float32(new.loss)
+    loss = (at_least_float32(earlier.loss) * kept + loss * (1 - kept)).to(loss.dtype)
+    return Mean(loss, _blend(earlier.grads, new.grads, kept), total)
+
+
+def at_least_float32(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype in WIDE_DTYPES else tensor.float()
+
+
+def zeroed_if_empty(mean: Mean) -> Mean:
+    """The mean of nothing is usually NaN, which a weight of 0 would not remove."""
+    if not isinstance(mean.items, Tensor):
+        return mean if mean.items else Mean(torch.zeros_like(mean.loss), {}, 0)
+    empty = mean.items <= 0
+    for grad in mean.grads.values():
+        (internals.sparse_values(grad) if grad.is_sparse else grad).masked_fill_(empty, 0)
+    return mean._replace(loss=mean.loss.masked_fill(empty, 0))
+
+
+def _blend(earlier: Gradients, new: Gradients, kept: Count) -> Gradients:
+    if not isinstance(kept, Tensor) and len(earlier) == len(new):
+        starts, ends = list(new.values()), [earlier[param] for param in new if param in earlier]
+        if len(starts) == len(ends) and not any(grad.is_sparse or grad.dtype == torch.half for grad in starts + ends):
+            internals.lerp_all_(starts, ends, kept)
+            return new
+    blended = {param: grad.mul_(1 - kept) for param, grad in new.items()}
+    for param, grad in earlier.items():
+        share, rest = (grad * kept).to(grad.dtype), blended.get(param)
+        blended[param] = share if rest is None else share.add_(rest) if rest.is_sparse else rest.add_(share)
+    return blended

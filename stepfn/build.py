@@ -1,0 +1,176 @@
+"""The three builders: check the arguments, place the model, compose the parts."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Literal, Sequence, cast
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from .backends import BackendSpec, resolve
+from .backends.graphcore import Ipu
+from .body.close import Policy
+from .body.rules import GradRule, sam
+from .core.counts import CountFn
+from .core.errors import StepError, bad_argument, check_callable, check_choice, check_number, check_positive_int
+from .parts.closures import wants_closure
+from .parts.hooks import Hooks, gather_hooks
+from .parts.losses import LossFn, check_model_and_loss, make_forward
+from .parts.optimizers import check_optimizers, check_schedulers, owned_parameters
+from .parts.precision import Precision
+from .parts.recipe import Recipe
+from .steps.compilation import CompileMode, check_compile
+from .steps.evaluate import EvalStep
+from .steps.manual import ManualStep
+from .steps.train import TrainStep
+
+
+def make_train_step(
+    model: nn.Module,
+    optimizer: Optimizer | Sequence[Optimizer],
+    backend: BackendSpec = "auto",
+    accumulate: int = 1,
+    *,
+    loss_fn: LossFn | None = None,
+    count_fn: CountFn | None = None,
+    grad_rule: GradRule | None = None,
+    precision: Precision = "fp32",
+    clip_norm: float | None = None,
+    scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
+    hooks: Hooks | Sequence[Hooks] = (),
+    skip_nonfinite: bool | Literal["auto"] = "auto",
+    compile: CompileMode = "auto",
+) -> TrainStep:
+    """Build a function that trains on one micro-batch per call.
+
+    Args:
+        model: The module that is trained. The optimizer may own any of its parameters, and no others.
+        optimizer: One, or several over disjoint parameters.
+        backend: `"auto"` trains where the parameters are. A device moves the model and the optimizer there.
+        accumulate: Calls per update. Their gradients are averaged by count, as if the batches were joined.
+        loss_fn: `loss_fn(model, *args, **kwargs)`, or `None` to call the model. It returns a mean loss, a tuple that
+            starts with one, or a mapping or object with a `loss` entry.
+        count_fn: `count_fn(*args, **kwargs)`: how many items the loss is the mean of. By default, the batch size.
+        grad_rule: `rule(params, grads, grad_at)`, which returns the gradients to apply, such as `sam()`.
+        precision: `"fp32"` for the model's own dtypes, or `"bf16"` or `"fp16"` for autocast.
+        clip_norm: The largest L2 norm of a window's whole gradient.
+        scheduler: One or several, advanced once per window.
+        hooks: One `Hooks` or several, run in order.
+        skip_nonfinite: Leave everything as it was after a window whose gradient is not finite.
+        compile: `"auto"` compiles what it can from the third call on; `True` compiles at once, and raises if the loss
+            cannot be captured; `False` runs eagerly.
+
+    Raises:
+        StepError: An argument is not valid. Nothing has been moved or changed.
+    """
+    check_model_and_loss(model, loss_fn)
+    check_callable("count_fn", count_fn)
+    check_callable("grad_rule", grad_rule)
+    if grad_rule is sam:  # type: ignore[comparison-overlap]
+        raise bad_argument("grad_rule", grad_rule, "call it, as in `grad_rule=sam(rho=0.05)`")
+    check_choice("skip_nonfinite", skip_nonfinite, ("auto", True, False))
+    check_compile(compile)
+    target = resolve(backend, model)
+    optimizers = check_optimizers(optimizer, model)
+    recipe = Recipe(
+        forward=make_forward(model, loss_fn, "fp32" if isinstance(target, Ipu) else precision, target.device),
+        optimizer=optimizer,
+        optimizers=optimizers,
+        schedulers=check_schedulers(scheduler, optimizers),
+        count_fn=count_fn,
+        grad_rule=grad_rule,
+        passes_closure=wants_closure(optimizers, has_rule=grad_rule is not None),
+        hooks=gather_hooks(hooks),
+        policy=Policy(
+            accumulate=check_positive_int("accumulate", accumulate),
+            clip_norm=None if clip_norm is None else check_number("clip_norm", clip_norm, zero_allowed=False),
+            skip_nonfinite=skip_nonfinite is not False,
+        ),
+    )
+    if isinstance(target, Ipu):  # it has no autocast, and a step of its own with the same members
+        from .ipu.train import IpuTrainStep
+
+        return cast(TrainStep, IpuTrainStep(recipe, target, precision, skip_nonfinite, compile))
+    if precision == "fp16":
+        _check_loss_scaling(recipe)
+    if backend != "auto":
+        target.place(model, optimizers)
+    return TrainStep(recipe, target, compile)
+
+
+def make_eval_step(
+    model: nn.Module,
+    backend: BackendSpec = "auto",
+    *,
+    loss_fn: LossFn | None = None,
+    count_fn: CountFn | None = None,
+    precision: Precision = "fp32",
+    compile: CompileMode = "auto",
+) -> EvalStep:
+    """Build a function that runs one batch in eval mode without gradients, then puts every module's mode back.
+
+    The arguments are those of `make_train_step`.
+    """
+    check_model_and_loss(model, loss_fn)
+    check_callable("count_fn", count_fn)
+    check_compile(compile)
+    target = resolve(backend, model)
+    if isinstance(target, Ipu):  # it has no autocast, and a step of its own with the same members
+        from .ipu.evaluate import IpuEvalStep
+
+        plain = make_forward(model, loss_fn, "fp32", target.device)
+        return cast(EvalStep, IpuEvalStep(plain, count_fn, target, precision, compile))
+    forward = make_forward(model, loss_fn, precision, target.device)
+    if backend != "auto":
+        target.place(model, ())
+    return EvalStep(forward, count_fn, target, compile)
+
+
+def make_manual_step(
+    fn: Callable[..., Any],
+    model: nn.Module,
+    optimizers: Optimizer | Sequence[Optimizer],
+    backend: BackendSpec = "auto",
+    *,
+    precision: Precision = "fp32",
+    hooks: Hooks | Sequence[Hooks] = (),
+) -> ManualStep:
+    """Build a step that runs `fn(ops, *args, **kwargs)` on placed arguments and returns its result, detached.
+
+    `fn` does its own forward passes, and uses `ops` for backward and the updates. The other arguments are those of
+    `make_train_step`.
+    """
+    if not callable(fn) or isinstance(fn, nn.Module):
+        raise bad_argument("fn", fn, "pass `fn(ops, *args)` first, then the model and the optimizers")
+    check_model_and_loss(model, None)
+    if precision == "fp16":
+        raise StepError(
+            'precision="fp16" needs a loss scale, which a manual step does not keep. Use precision="bf16", '
+            "or make_train_step with a grad_rule."
+        )
+    target = resolve(backend, model)
+    checked, hook_lists = check_optimizers(optimizers, model), gather_hooks(hooks)
+    if isinstance(target, Ipu):
+        raise StepError(
+            'make_manual_step cannot go with backend="ipu", whose device program owns backward and the update. '
+            "Use make_train_step, or another backend."
+        )
+    forward = make_forward(model, None, precision, target.device)
+    if backend != "auto":
+        target.place(model, checked)
+    return ManualStep(fn, forward, checked, target, hook_lists)
+
+
+def _check_loss_scaling(recipe: Recipe) -> None:
+    if not recipe.policy.skip_nonfinite:
+        raise StepError(
+            'skip_nonfinite=False cannot go with precision="fp16", which finds its loss scale by skipping the windows '
+            'that overflow. Use skip_nonfinite="auto", or precision="bf16".'
+        )
+    if any(param.dtype == torch.float16 and param.requires_grad for param in owned_parameters(recipe.optimizers)):
+        raise StepError(
+            'precision="fp16" needs the trained parameters in float32, or unscaled gradients would underflow. '
+            "Call `.float()` on them; autocast runs the forward pass in float16."
+        )

@@ -1,0 +1,100 @@
+"""Convolutions over few positions, as matrix products.
+
+oneDNN rearranges a convolution's weights on every call. Late in a network they outweigh the images, and that takes
+longer than the arithmetic. Cutting the images into patches lets the weights stay as they are.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any, Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stepfn.compiler.trace.opaque import define, twin
+
+from . import grey_images
+from .layouts import is_channels_first
+
+aten = torch.ops.aten
+
+Product = Callable[[Tensor, Tensor], Tensor]
+
+LARGEST_KERNEL = 9
+NARROW = 2
+
+
+def convolve(product: Product, images: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
+    if not _suits(images, weight, *settings):
+        if _is_narrow(images, weight, *settings):
+            return twin(aten.convolution.default)(images, weight, bias, *settings)
+        return grey_images.convolve(images, weight, bias, *settings)
+    patches = _patches(images, weight, *settings[:2])
+    rows = product(_as_matrix(patches), weight.flatten(1).t())
+    return _channels_first((rows if bias is None else rows + bias).unflatten(0, patches.shape[:3]))
+
+
+def convolve_backward(
+    product: Product, grad: Tensor, images: Tensor, weight: Tensor, bias_size: Any, *settings: Any
+) -> Any:
+    if not _suits(images, weight, *settings[:-1]):
+        if _is_narrow(images, weight, *settings):
+            return twin(aten.convolution_backward.default)(grad, images, weight, bias_size, *settings)
+        return grey_images.convolve_backward(grad, images, weight, *settings)
+    stride, padding, *_, (of_images, of_weight, of_bias) = settings
+    rows, patches = grad.permute(0, 2, 3, 1).flatten(0, 2), _patches(images, weight, stride, padding)
+    image_grad = None
+    if of_images:
+        spread = product(rows, weight.flatten(1)).view(patches.shape)
+        image_grad = _channels_first(_overlay(spread, images.shape[2:], stride, padding))
+    weight_grad = product(rows.t(), _as_matrix(patches)).view(weight.shape) if of_weight else None
+    return image_grad, weight_grad, rows.sum(0) if of_bias else None
+
+
+def _suits(images: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, *rest: Any) -> bool:
+    transposed, _, groups = rest
+    plain = weight.ndim == 4 and not transposed and groups == 1 and set(dilation) == {1}
+    if not (plain and len(stride) == len(padding) == 2 and all(isinstance(size, int) for size in images.shape)):
+        return False
+    sides = zip(images.shape[2:], weight.shape[2:], stride, padding)
+    positions = len(images) * math.prod((size + 2 * pad - kernel) // step + 1 for size, kernel, step, pad in sides)
+    dense = is_channels_first(images) and is_channels_first(weight) and weight.dtype == torch.float32
+    return dense and math.prod(weight.shape[2:]) <= LARGEST_KERNEL and 1 < positions <= len(weight)
+
+
+def _is_narrow(images: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, *_: Any) -> bool:
+    """Channels-last, oneDNN can crash or go wrong on a strided convolution of few columns. Those keep their layout."""
+    if weight.ndim != 4 or stride[-1] == 1:
+        return False
+    columns = (images.size(3) + 2 * padding[-1] - dilation[-1] * (weight.size(3) - 1) - 1) // stride[-1] + 1
+    return bool(images.size(3) <= NARROW or columns <= NARROW)
+
+
+def _patches(images: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int]) -> Tensor:
+    """By image, row and column: all that the kernel sees there, in the order of a weight's elements."""
+    padded = F.pad(images.permute(0, 2, 3, 1), (0, 0, padding[1], padding[1], padding[0], padding[0]))
+    return padded.unfold(1, weight.shape[2], stride[0]).unfold(2, weight.shape[3], stride[1])
+
+
+def _as_matrix(patches: Tensor) -> Tensor:
+    return patches.reshape(math.prod(patches.shape[:3]), -1)
+
+
+def _channels_first(images: Tensor) -> Tensor:
+    return images.permute(0, 3, 1, 2).contiguous()
+
+
+def _add_up(patches: Tensor, size: Sequence[int], stride: Sequence[int], padding: Sequence[int]) -> Tensor:
+    """The transpose of `_patches`."""
+    padded = patches.new_zeros(len(patches), size[0] + 2 * padding[0], size[1] + 2 * padding[1], patches.shape[3])
+    places = padded.unfold(1, patches.shape[4], stride[0]).unfold(2, patches.shape[5], stride[1])
+    for row, column in itertools.product(*map(range, patches.shape[4:])):
+        places[..., row, column].add_(patches[..., row, column])
+    return padded.narrow(1, padding[0], size[0]).narrow(2, padding[1], size[1]).clone()
+
+
+# Generating code for it would take longer than for the rest of the network.
+_overlay = define("overlay", "(Tensor patches, int[] size, int[] stride, int[] padding) -> Tensor", _add_up)

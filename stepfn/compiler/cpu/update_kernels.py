@@ -1,0 +1,81 @@
+"""torch's optimizer compiled for a single parameter: as a vector of any length, where its layout allows."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple, Sequence
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from stepfn.compiler.trace.optimizers import Layout, traced_step
+from stepfn.compiler.trace.stand_ins import check_plain
+from stepfn.compiler.trace.tracing import Call, trace
+from stepfn.parts.backend import Compiled, GraphCompiler, Pending
+
+
+class Form(NamedTuple):
+    """What a kernel is compiled for.
+
+    Its arguments are the parameter, its gradient, its state, its group's scheduled values, the factor that clips the
+    gradient, and the parameter's length.
+    """
+
+    group: Layout
+    names: tuple[str, ...]  # of the state: first the entries with a value for each element, then the scalars
+    vectors: int  # how many leading arguments are vectors of any length; 0 if their shapes are fixed
+    types: tuple[Any, ...]
+
+
+def form_of(group: Layout, names: Sequence[str], arguments: Sequence[Any]) -> Form:
+    tensors = arguments[: 2 + len(names)]
+    for tensor in tensors:
+        check_plain(tensor)
+    param = tensors[0]
+    vectors = [tensor for tensor in tensors if tensor.shape == param.shape]
+    dense = _order(torch.empty_like(param, device="meta"))
+    if param.ndim and all(_order(tensor) == dense for tensor in vectors):
+        return Form(group, tuple(names), len(vectors), tuple(tensor.dtype for tensor in tensors))
+    return Form(group, tuple(names), 0, tuple((tensor.dtype, tensor.shape, tensor.stride()) for tensor in tensors))
+
+
+def compile_kernel(compiler: GraphCompiler, form: Form, arguments: Sequence[Any]) -> Pending:
+    length, vectors = max(arguments[-1], 2), form.vectors  # a length of 0 or 1 would become a constant
+    tensors = [tensor.detach() for tensor in arguments[:-1]]
+    values: list[Any] = [*(tensor.new_empty(length) for tensor in tensors[:vectors]), *tensors[vectors:], length]
+    examples = list(values)
+    if vectors:
+        vector = FakeTensorMode(shape_env=ShapeEnv()).from_tensor(values[0], static_shapes=False)
+        examples[:vectors], examples[-1] = [vector] * vectors, vector.shape[0]
+    traced = trace(Call(functools.partial(_update_one, form), ()), values, examples, [], compiler.rewrites())
+    pending = compiler.compile(traced.module, traced.arguments, values)
+    if not vectors:
+        return functools.cache(pending)
+    sample = [tensor.new_full((4, 8) if place < vectors else tensor.shape, 0.5) for place, tensor in enumerate(tensors)]
+    return functools.cache(lambda: _for_any_shape(pending(), vectors, sample))
+
+
+def _update_one(form: Form, inputs: list[Any]) -> None:
+    param, grad, *state, scheduled, factor, _ = inputs
+    clipped = {param: (grad * factor).to(grad.dtype)}
+    traced_step(form.group, [param], [dict(zip(form.names, state))], scheduled, clipped, None)
+
+
+def _for_any_shape(kernel: Compiled, vectors: int, sample: list[Tensor]) -> Compiled:
+    """Flat views take longer than a small tensor's update. Code that is seen to read only addresses needs none."""
+
+    def through_views(values: list[Any]) -> Sequence[Any]:
+        return kernel([tensor.as_strided((values[-1],), (1,)) for tensor in values[:vectors]] + values[vectors:])
+
+    if sample[0].is_complex():  # Inductor leaves these to torch's kernels
+        return through_views
+    viewed = [tensor.clone() for tensor in sample]
+    through_views([*viewed, sample[0].numel()])
+    kernel([*sample, sample[0].numel()])
+    return kernel if all(map(torch.equal, sample, viewed)) else through_views
+
+
+def _order(tensor: Tensor) -> list[int]:
+    return [stride for stride, size in zip(tensor.stride(), tensor.shape) if size > 1]

@@ -1,0 +1,54 @@
+"""Keeping the small temporaries of generated CPU code between calls, since making them can be a fifth of a step."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import textwrap
+from functools import partial
+from typing import Any, Sequence
+
+from torch import Tensor
+
+from stepfn.compiler.trace.opaque import DIRECT
+from stepfn.compiler.trace.tracing import memory_of
+from stepfn.parts.backend import Compiled
+
+FIXED_ALLOCATION = re.compile(r"empty_strided_cpu\([\d(), ]+torch\.\w+\)")
+OWN_OPERATION = re.compile(r"torch\.ops\.stepfn\.(\w+)\.default")
+LARGEST_KEPT_BYTES = 2**15
+
+
+class Workspace:
+    """Runs generated Python, which must have no branches or loops, with names in place of its small allocations."""
+
+    def __init__(self, generated: Any) -> None:
+        self._runner = [generated.__self__] if inspect.ismethod(generated) else []
+        self._scope = {**generated.__globals__, **DIRECT}  # Inductor shares the original between equal graphs
+        self._source = OWN_OPERATION.sub(r"stepfn_\1", textwrap.dedent(inspect.getsource(generated)))
+        allocations = FIXED_ALLOCATION.finditer(self._source)
+        buffers = ((f"kept{found.start()}", eval(found[0], self._scope)) for found in allocations)
+        self._kept = {name: buffer for name, buffer in buffers if buffer.nbytes <= LARGEST_KEPT_BYTES}
+        self._code: Compiled = self._first_run
+
+    @staticmethod
+    def suits(generated: Any) -> bool:
+        return "empty_strided_cpu" in getattr(generated, "__globals__", ())
+
+    def __call__(self, values: list[Any]) -> Sequence[Any]:
+        return self._code(values)
+
+    def _first_run(self, values: list[Any]) -> Sequence[Any]:
+        outputs = self._rewritten()(values)
+        returned = {memory_of(output) for output in outputs if isinstance(output, Tensor)}
+        self._kept = {name: buffer for name, buffer in self._kept.items() if memory_of(buffer) not in returned}
+        self._code = self._rewritten()
+        return outputs
+
+    def _rewritten(self) -> Compiled:
+        def name_if_kept(found: re.Match[str]) -> str:
+            return name if (name := f"kept{found.start()}") in self._kept else found[0]
+
+        scope = {**self._scope, **self._kept}
+        exec(compile(FIXED_ALLOCATION.sub(name_if_kept, self._source), "<generated step>", "exec"), scope)
+        return partial(scope.pop("call"), *self._runner)

@@ -1,0 +1,262 @@
+"""Capturing a function with Dynamo, in caches that belong to one step."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import logging
+import re
+import types
+from typing import Any, Callable, Optional, Sequence
+
+import torch
+import torch._dynamo
+from torch import Tensor, fx
+from torch._C._dynamo.eval_frame import set_eval_frame
+from torch._dynamo import config as dynamo_config
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.distributions import Distribution
+
+from stepfn.compiler.trace.stand_ins import typical
+from stepfn.core.errors import first_line
+
+from .recurrent import RNN_LIMITS, as_single_nodes
+
+# Dynamo's defaults trade safety for speed. These settings hold only while it captures.
+SETTINGS = {
+    "skip_nnmodule_hook_guards": False,  # or a hook added later would be ignored
+    "skip_tensor_guards_with_matching_dict_tags": False,  # or so would a layer frozen later
+    "trace_numpy": False,  # or numpy's random numbers would come from torch's stream
+    "allow_unspec_int_on_nn_module": True,  # a counter becomes an input
+    "specialize_float": False,  # and so does a float that changes
+    "automatic_dynamic_shapes": True,
+    "capture_scalar_outputs": True,
+    "allow_rnn": True,
+    "rewrite_assert_with_torch_assert": False,  # or a failed `assert` would raise something else
+    "suppress_errors": False,
+    "record_runtime_overhead": False,  # two profiler calls on every step
+    "recompile_limit": 256,  # the step keeps a lower limit of its own
+}
+
+# Breaks inside torch's own modules, by a part of Dynamo's message.
+KNOWN_BREAKS = {
+    RNN_LIMITS: RNN_LIMITS,
+    "_detect_is_causal_mask": "nn.Transformer inspects its mask unless it is given is_causal or tgt_is_causal",
+    "FloatTrueDiv(1.0, ToFloat(u": "BatchNorm with momentum=None reads its counter on the host",
+}
+
+_serial_numbers = itertools.count()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CapturedGraph:
+    """One capture. `module` returns the values passed to `mark`, then whatever Dynamo needs to finish the call."""
+
+    module: fx.GraphModule
+    outputs: int
+    examples: list[Any]  # Dynamo's stand-in for each input; it shows which sizes may vary
+    cause: str | None  # why an earlier capture would not do
+    source: frozenset[str]  # the user's lines that made its nodes
+    pure: bool  # whether running the graph is all that the Python code does
+    elements: int  # in all of its tensors, as a measure of its work
+
+
+# Runs a graph on its inputs and returns its outputs.
+Execute = Callable[[CapturedGraph, Sequence[Any]], Sequence[Any]]
+# Gives a reason to refuse a graph, if there is one.
+Objection = Callable[[CapturedGraph], Optional[str]]
+
+
+class CaptureError(Exception):
+    """Dynamo could not capture the function. None of it has run."""
+
+
+@dataclasses.dataclass
+class _Call:
+    """How the graph learns what the current call wants. Dynamo keeps this for good, so it is emptied after each."""
+
+    execute: Execute | None = None
+    objection: Objection | None = None
+    refusal: str | None = None
+    cause: str | None = None
+    started: bool = False
+
+
+class Frontend:
+    """Captures `entry`, which calls `mark` once and returns a tuple, or returns `None` if it is not being captured.
+
+    It has two caches: one for the usual shapes, whose graphs stay specialised, and one for all others.
+    """
+
+    def __init__(self, entry: Callable[..., Any]) -> None:
+        self._call = _Call()
+        self._backend = _make_backend(self._call)
+        # Dynamo caches by code object, and remembers by name what has varied. So the second starts out dynamic.
+        name = f"stepfn_{next(_serial_numbers)}"
+        self._entries = [_copy_function(entry, name) for _ in range(2)]
+
+    @property
+    def last_cause(self) -> str | None:
+        return self._call.cause
+
+    def run_cached(self, arguments: tuple[Any, ...], execute: Execute) -> Any:
+        """Run a graph whose guards hold. `None` if there is none, and then nothing has run."""
+        self._call.execute = execute
+        usual, other = self._entries
+        validating, Distribution._validate_args = Distribution._validate_args, False
+        # What `torch._dynamo.run` does, without its ten microseconds of bookkeeping.
+        previous = set_eval_frame(False)
+        try:
+            return usual(*arguments) or other(*arguments)
+        finally:
+            set_eval_frame(previous)
+            Distribution._validate_args = validating
+            self._call.execute = None
+
+    def capture_and_run(
+        self,
+        arguments: tuple[Any, ...],
+        execute: Execute,
+        usual: bool = True,
+        cause: str | None = None,
+        objection: Objection | None = None,
+    ) -> Any:
+        call = self._call
+        call.execute, call.objection, call.refusal, call.cause, call.started = execute, objection, None, cause, False
+
+        def note_cause(failure: Any) -> None:
+            call.cause = call.cause or _readable_guard(failure.reason)
+
+        # Distributions branch on tensors to validate them. Dynamo would switch that off for the whole process.
+        validating, Distribution._validate_args = Distribution._validate_args, False
+        try:
+            with dynamo_config.patch({**SETTINGS, **_harmless_calls()}), _QuietFakeTensors(), as_single_nodes():
+                optimize = torch._dynamo.optimize(self._backend, nopython=True, guard_fail_fn=note_cause)
+                result = optimize(self._entries[0 if usual else 1])(*arguments)
+        except Exception as error:
+            if call.started:
+                raise
+            raise CaptureError(call.refusal or _readable_break(error)) from error
+        finally:
+            Distribution._validate_args = validating
+            call.execute = call.objection = None
+        if result is None:
+            raise CaptureError("torch.compile is switched off in this process")
+        return result
+
+
+def mark(*values: Tensor) -> Tensor:
+    """Shows which values in the graph are wanted. Returns the first."""
+    return values[0].view_as(values[0])
+
+
+torch.compiler.allow_in_graph(mark)
+
+
+def _harmless_calls() -> dict[str, Any]:
+    """Hugging Face models log through methods that do nothing after their first call, yet break the graph."""
+    name = "ignore_logging_functions" if hasattr(dynamo_config, "ignore_logging_functions") else "ignore_logger_methods"
+    once = {method for key, method in vars(logging.Logger).items() if key.endswith("_once")}
+    return {name: {*getattr(dynamo_config, name), *once}}
+
+
+def _copy_function(function: Any, name: str) -> Any:
+    # Dynamo stores what it compiles in the function's globals, so these are copied too, and go when the step does.
+    return types.FunctionType(function.__code__.replace(co_name=name), dict(function.__globals__), name)
+
+
+def _make_backend(call: _Call) -> Callable[..., Any]:
+    def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
+        copy, marked, outputs = _with_marked_first(module)
+        source = frozenset(node.meta.get("stack_trace") or "" for node in module.graph.nodes)
+        graph = CapturedGraph(copy, outputs, examples, call.cause, source, _is_pure(), _elements(module))
+        call.refusal = call.objection(graph) if call.objection else None
+        if call.refusal is not None:
+            raise CaptureError(call.refusal)
+
+        def run(*inputs: Any) -> Sequence[Any]:
+            assert call.execute is not None
+            call.started = True
+            return call.execute(graph, inputs)[marked:]
+
+        return run
+
+    return backend
+
+
+def _is_pure() -> bool:
+    """Whether the code being captured leaves existing Python objects and Python's random stream alone."""
+    output = InstructionTranslator.current_tx().output
+    effects = output.side_effects
+
+    def is_put_back(variable: Any) -> bool:  # as Hugging Face models do with a context variable
+        stores = effects.store_attr_mutations.get(variable, {})
+        holder = getattr(variable, "value", None)
+        return bool(stores) and all(
+            value.is_python_constant() and value.as_python_constant() is getattr(holder, name, ...)
+            for name, value in stores.items()
+        )
+
+    changed = [item for item in effects._get_modified_vars() if type(item.mutation_type).__name__.endswith("Existing")]
+    return not output.random_calls and all(map(is_put_back, changed))
+
+
+def _elements(module: fx.GraphModule) -> int:
+    values = (node.meta.get("example_value") for node in module.graph.nodes)
+    return sum(typical(value.numel()) for value in values if isinstance(value, Tensor))
+
+
+def _with_marked_first(module: fx.GraphModule) -> tuple[fx.GraphModule, int, int]:
+    """A copy of `module`, how many marked values it returns, and how many values in all."""
+    graph = fx.Graph()
+    outputs: Any = graph.graph_copy(module.graph, {})
+    (marker,) = graph.find_nodes(op="call_function", target=mark)
+    marked = marker.args
+    graph.output((*marked, *outputs))
+    marker.replace_all_uses_with(marked[0])
+    graph.erase_node(marker)
+    for node in graph.nodes:
+        _fix_if_specialised(node)
+        node.meta = {}  # it refers to the model
+    return fx.GraphModule(module, graph), len(marked), len(marked) + len(outputs)
+
+
+def _fix_if_specialised(node: fx.Node) -> None:
+    """Put in the value of a float that Dynamo has guarded after all, such as a dropout rate."""
+    value = node.meta.get("example_value")
+    if isinstance(value, torch.SymFloat) and value.node.expr.is_number:
+        value = float(value.node.expr)
+    if isinstance(value, float) and node.op != "placeholder":
+        node.op, node.target, node.args, node.kwargs = "call_function", float, (value,), {}
+
+
+class _QuietFakeTensors:
+    """torch logs a traceback when a shape is wrong under capture. The eager run that follows raises the real one."""
+
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        return record.exc_info is None
+
+    def __enter__(self) -> None:
+        self.logger.addFilter(self)
+
+    def __exit__(self, *exception: object) -> None:
+        self.logger.removeFilter(self)
+
+
+def _readable_guard(reason: str) -> str:
+    line = re.sub(r"^\W*\d+/\d+: ", "", reason.strip().splitlines()[0]).split("  #")[0].strip()
+    line = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", line)
+    return f"this no longer held: {line.replace('forward.model', 'model').replace('forward.loss_fn', 'loss_fn')}"
+
+
+def _readable_break(error: Exception) -> str:
+    text = str(error)
+    explanation = re.search(r"Explanation: (.+)", text)
+    reason = first_line(error) + (f" ({explanation[1].strip()[:200]})" if explanation else "")
+    reason = next((hint for mark, hint in KNOWN_BREAKS.items() if mark in text), reason)
+    places = re.findall(r'File "(.+?)", line (\d+)', text.partition("from user code:")[2])
+    ours = [place for place in places if not re.search(r"[\\/](torch|stepfn)[\\/]", place[0])]
+    return f"{reason} at {ours[-1][0]}:{ours[-1][1]}" if ours else reason

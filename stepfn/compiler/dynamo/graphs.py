@@ -1,0 +1,154 @@
+"""When to capture the loss again, and when to leave a call to the eager path."""
+
+from __future__ import annotations
+
+import re
+import types
+from typing import Any, Mapping, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch._C import _len_torch_dispatch_stack
+from torch.nn.modules.module import _has_any_global_hook
+
+from stepfn.core import buffers
+from stepfn.core.batches import Batch
+from stepfn.core.errors import cannot_compile
+from stepfn.core.trees import leaves_of
+from stepfn.parts.losses import Forward
+from stepfn.parts.report import Report
+
+from .frontend import CapturedGraph, CaptureError, Execute, Frontend, mark
+
+# A loss that never settles gets a few captures. One that changes now and then, by unfreezing say, earns more.
+FREE_CAPTURES = 8
+CALLS_TO_EARN_A_CAPTURE = 200
+MOST_CAPTURES = 64
+# Other shapes than the usual run eagerly while they are as rare as an epoch's short last batch.
+RARE_SHARE = 1 / 16
+RARE_CALLS = 2
+
+
+class Traced(NamedTuple):
+    loss: Tensor
+    aux: Any
+    weights_in_aux: list[tuple[Tensor, Tensor]]  # each with a copy from before the update
+
+
+class LossGraphs:
+    def __init__(self, forward: Forward, report: Report, required: bool) -> None:
+        self.gave_up = False
+        self._forward = forward
+        self._frontend = Frontend(_entry)
+        self._report = report
+        self._required = required
+        self._usual_shapes: list[Any] | None = None
+        self._captures = self._hits = self._odd_calls = 0
+        self._unconfirmed: str | None = None  # why the latest call was not captured
+        self._resized: list[str] = []  # the containers whose length caused a capture
+
+    def run(self, batch: Batch, execute: Execute) -> Traced | None:
+        """Run the loss through a captured graph. `None` leaves it to the caller, and then nothing has run."""
+        self._unconfirmed = None
+        if _is_watched():
+            return None
+        if self._captures:
+            traced = self._frontend.run_cached((self._forward, *batch), execute)
+            if traced is not None:
+                self._hits += 1
+                return Traced(*traced)
+        return None if self.gave_up else self._on_miss(batch, execute)
+
+    def confirm_failure(self) -> None:
+        """The eager path has run a loss that could not be captured, so the batch was not at fault."""
+        if self._unconfirmed is not None:
+            self.give_up(self._unconfirmed)
+
+    def give_up(self, reason: str) -> None:
+        self.gave_up, self._unconfirmed = True, None
+        self._report.decline("the loss", reason)
+
+    def _on_miss(self, batch: Batch, execute: Execute) -> Traced | None:
+        shapes = [tuple(leaf.shape) for leaf in leaves_of(batch) if isinstance(leaf, Tensor) and not leaf.is_nested]
+        usual = self._usual_shapes in (None, shapes)
+        if not usual and self._is_rare():
+            return None
+        model = self._forward.model
+        if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+            return None  # Dynamo would initialise them, and then put the random stream back
+        if len(self._resized) > 1 and self._resized[-1] == self._resized[-2]:
+            self._unconfirmed = f"it keeps adding to {self._resized[-1]}; return the value as aux instead"
+            return None
+        if self._captures >= min(FREE_CAPTURES + self._hits // CALLS_TO_EARN_A_CAPTURE, MOST_CAPTURES):
+            self._unconfirmed = f"it has changed {self._captures} times; `explain()` lists how"
+            return None
+        cause = None if usual else f"the shapes changed from {self._usual_shapes} to {shapes}"
+        try:
+            with self._report.busy():
+                traced = self._frontend.capture_and_run((self._forward, *batch), execute, usual, cause, self._objection)
+        except CaptureError as error:
+            self._unconfirmed = str(error)
+            failure = error.__cause__
+        else:
+            self._captures += 1
+            self._resized += re.findall(r"held: len\((.+)\) ==", self._frontend.last_cause or "")
+            self._usual_shapes = shapes if usual else self._usual_shapes
+            return Traced(*traced)
+        if self._required:
+            self._raise_the_users_error(batch)
+            raise cannot_compile(self._unconfirmed) from failure
+        return None
+
+    def _objection(self, graph: CapturedGraph) -> str | None:
+        """Cases in which Dynamo's graph does not do what the code does."""
+        nodes = list(graph.module.graph.nodes)
+        if any(getattr(node.target, "__name__", node.target) in ("set_", "shallow_copy_data_") for node in nodes):
+            return "it assigns to a tensor's `.data`; use `.data.copy_(...)`"
+        checkpoints = any("checkpoint" in str(node.target) for node in nodes if node.op == "call_function")
+        if checkpoints and torch.is_grad_enabled():  # Dynamo's version would recompute with other dropout masks
+            return "one graph would keep the activations that checkpointing is meant to drop"
+        encoders = [module for module in self._forward.model.modules() if isinstance(module, nn.TransformerEncoder)]
+        drops_padding = any(encoder.use_nested_tensor and not encoder.training for encoder in encoders)
+        if drops_padding and any(re.search("key_padding_mask|_canonical_mask", lines) for lines in graph.source):
+            return "nn.TransformerEncoder zeroes padded positions only when eager; pass enable_nested_tensor=False"
+        return None
+
+    def _is_rare(self) -> bool:
+        self._odd_calls += 1
+        return not self._required and self._odd_calls <= max(RARE_CALLS, self._hits * RARE_SHARE)
+
+    def _raise_the_users_error(self, batch: Batch) -> None:
+        """Run the loss once, and undo it. If it fails by itself, that is the error to show."""
+        saved = buffers.snapshot(self._forward.model)
+        try:
+            self._forward(*batch)
+        finally:
+            buffers.restore(saved)
+
+
+def _entry(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        return None  # no cached graph fits
+    loss, aux = forward(args, kwargs)
+    weights = [] if aux is None or not torch.is_grad_enabled() else _weights_in(aux)
+    return mark(loss), aux, [(weight, weight.clone()) for weight in weights]
+
+
+def _weights_in(aux: Any) -> list[Tensor]:
+    """Tensors that may be weights, not results. Spelled out, since Dynamo must be able to follow it."""
+    if isinstance(aux, Tensor):
+        return [aux] if isinstance(aux, nn.Parameter) or (aux.is_floating_point() and not aux.requires_grad) else []
+    if aux is None or isinstance(aux, (int, float, str)):
+        return []
+    if isinstance(aux, Mapping):
+        aux = list(aux.values())
+    elif hasattr(aux, "__dataclass_fields__"):
+        aux = [getattr(aux, name, None) for name in aux.__dataclass_fields__]
+    elif isinstance(aux, types.SimpleNamespace) or (hasattr(aux, "loss") and not isinstance(aux, tuple)):
+        aux = list(vars(aux).values())
+    return [weight for item in aux for weight in _weights_in(item)] if isinstance(aux, (tuple, list)) else []
+
+
+def _is_watched() -> bool:
+    """Whether a debugger or a profiler follows the operations or all modules, which Dynamo's guards do not notice."""
+    return bool(torch.is_anomaly_enabled() or _len_torch_dispatch_stack() or _has_any_global_hook())

@@ -1,0 +1,1 @@
+"""From a body to ATen operations, with the rewrites that keep it right."""

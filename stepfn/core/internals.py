@@ -1,0 +1,109 @@
+"""The private names of torch that every step uses. `compiler/`, `distributed/` and the backends have their own."""
+
+from __future__ import annotations
+
+from typing import Any, Dict, Iterable, Iterator, Optional
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+Slots = Dict[str, Optional[Tensor]]
+
+FOREACH_TAKES_TENSORS = "Tensor" in torch.ops.aten._foreach_mul_.overloads()
+
+COMPILED_CHILD = "_orig_mod"
+
+any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+
+def is_being_traced(tensor: Tensor) -> bool:
+    return type(tensor).__name__ == "FakeTensor"
+
+
+def is_free_to_read(tensor: Tensor) -> bool:
+    return tensor.is_cpu and not is_being_traced(tensor)
+
+
+def edit_stamp(tensors: Iterable[Tensor]) -> list[tuple[int, int]]:
+    """Differs after any of the tensors is replaced, or edited in place other than through `.data`."""
+    return [(id(tensor), tensor._version) for tensor in tensors]
+
+
+def joint_norm(tensors: list[Tensor]) -> Tensor:
+    device = tensors[0].device.type
+    if device == "xla" or (device == "cpu" and is_being_traced(tensors[0])):
+        # The compiler fuses these sums into the kernels that make the tensors.
+        squares = [tensor.abs().square().sum() for tensor in tensors]
+        return sum(squares[1:], squares[0]).sqrt()
+    norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)))
+    return norm
+
+
+def lerp_all_(starts: list[Tensor], ends: list[Tensor], weight: float) -> None:
+    if starts:
+        torch._foreach_lerp_(starts, ends, weight)
+
+
+def scale_all_(tensors: list[Tensor], factor: Tensor) -> None:
+    if tensors and FOREACH_TAKES_TENSORS:
+        torch._foreach_mul_(tensors, factor)
+    else:  # torch 2.0
+        for tensor in tensors:
+            tensor.mul_(factor)
+
+
+def submodules(model: nn.Module) -> list[nn.Module]:
+    """Parents before children, like `model.modules()`, but several times faster: it runs on every call."""
+    found, seen = [model], {None, model}
+    for module in found:
+        if module._modules:
+            for child in module._modules.values():
+                if child not in seen:
+                    seen.add(child)
+                    found.append(child)  # type: ignore[arg-type]
+    return found
+
+
+def buffer_slots(model: nn.Module) -> list[Slots]:
+    """The dicts in which the model's modules hold their buffers."""
+    return [module._buffers for module in submodules(model) if module._buffers]
+
+
+def own_buffers(module: nn.Module) -> Slots:
+    return module._buffers
+
+
+def tensor_slots(model: nn.Module) -> Iterator[Any]:
+    """The dicts in which the model's modules hold their parameters and buffers."""
+    for module in submodules(model):
+        yield module._parameters
+        yield module._buffers
+
+
+def is_fresh_result(tensor: Tensor) -> bool:
+    """Whether autograd vouches that `tensor` was computed, and is no view of a weight or an input."""
+    return (tensor if tensor._base is None else tensor._base).grad_fn is not None
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def mark_as_stepped(optimizer: Optimizer) -> None:
+    """Keep a scheduler from warning that it ran first, when the update was skipped or ran in a graph."""
+    state = vars(optimizer)
+    state["_opt_called"] = True
+    if state.get("_step_count") == 0:  # torch 2.0
+        state["_step_count"] = 1
+
+
+def local_shard(tensor: Any) -> Tensor:
+    """This rank's part of a `DTensor`: the same object each time, where `to_local` would make a view."""
+    shard: Tensor = tensor._local_tensor
+    return shard
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """The values as they are stored, duplicates and all, to be edited in place."""
+    return tensor._values()

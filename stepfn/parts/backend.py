@@ -1,0 +1,79 @@
+"""What every backend supplies."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+from functools import partial
+from typing import Any, Callable, ContextManager, List, Protocol, Sequence
+
+import torch
+from torch import Tensor, fx, nn
+from torch.optim import Optimizer
+
+from stepfn.core.batches import Batch, place
+from stepfn.core.devices import move
+
+from .replicas import Replicas
+
+Compiled = Callable[[List[Any]], Sequence[Any]]
+# Waits for what of a compile still runs in the background.
+Pending = Callable[[], Compiled]
+
+
+class GraphCompiler(Protocol):
+    device: torch.device
+
+    def rewrites(self) -> Sequence[Any]:
+        """Changes to single operations, for one trace."""
+
+    def compile(self, module: fx.GraphModule, examples: list[Any], values: list[Any]) -> Pending:
+        """A function of a list of arguments that does what `module` does, to its inputs too.
+
+        `examples` are fake arguments, and `values` the real ones, which must not change.
+        """
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """A small host tensor on the device, without waiting for it."""
+
+
+class Backend(abc.ABC):
+    device: torch.device
+
+    @property
+    def name(self) -> str:
+        return self.device.type
+
+    def place(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        move(model, optimizers, self.device)
+
+    def batch_placer(self) -> Callable[[tuple[Any, ...], dict[str, Any]], Batch]:
+        """What moves the arguments of one step's calls."""
+        return partial(place, device=self.device)
+
+    def replicas(self) -> Replicas | None:
+        """Other processes that train the same model because of how this one was started."""
+        return None
+
+    def eager_context(self) -> ContextManager[Any]:
+        """Around user code that runs eagerly."""
+        return contextlib.nullcontext()
+
+    def eager_update_compiler(self) -> GraphCompiler | None:
+        """For a device that must not be read even when eager: what runs a traced update, which skips by itself."""
+        return None
+
+    def random_state(self) -> Any:
+        """The state of the device's own random stream, if it has one."""
+        return None if self.device.type == "cpu" else getattr(torch, self.device.type).get_rng_state(self.device)
+
+    def set_random_state(self, state: Any) -> None:
+        getattr(torch, self.device.type).set_rng_state(state, self.device)
+
+    @abc.abstractmethod
+    def barrier(self) -> None:
+        """End a call's work on the device, without waiting for it."""
+
+    @abc.abstractmethod
+    def graph_compiler(self) -> GraphCompiler:
+        """What turns a traced graph into something to run. Raises if this machine has nothing that can."""

@@ -1,0 +1,86 @@
+"""Calling the user's loss, and making sense of what it returns."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Callable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from stepfn.core.errors import StepError, bad_argument, check_callable
+
+from .precision import autocast_dtype
+
+LossFn = Callable[..., Any]
+
+CRITERION_MODULES = {"torch.nn.modules.loss", "torch.nn.functional"}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Forward:
+    """One forward pass under the step's precision. This is the code that the compiler captures."""
+
+    model: nn.Module
+    loss_fn: LossFn | None
+    device_type: str
+    precision: str
+    autocast: torch.dtype | None
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Any]:
+        if self.autocast is None:
+            return split_result(self._result(args, kwargs))
+        with torch.autocast(self.device_type, self.autocast):
+            return split_result(self._result(args, kwargs))
+
+    def _result(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.loss_fn is None:
+            return self.model(*args, **kwargs)
+        return self.loss_fn(self.model, *args, **kwargs)
+
+
+def make_forward(model: nn.Module, loss_fn: LossFn | None, precision: str, device: torch.device) -> Forward:
+    return Forward(model, loss_fn, device.type, precision, autocast_dtype(precision, device))
+
+
+def check_model_and_loss(model: object, loss_fn: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise bad_argument("model", model, "pass an nn.Module; several go into one nn.ModuleDict")
+    check_callable("loss_fn", loss_fn)
+    lineage = loss_fn.__mro__ if isinstance(loss_fn, type) else (loss_fn, *type(loss_fn).__mro__)
+    if any(getattr(item, "__module__", None) in CRITERION_MODULES for item in lineage):
+        raise StepError(
+            f"loss_fn={loss_fn!r} is a criterion, but loss_fn is called with the model and the batch. Write:\n"
+            "    def loss_fn(model, x, y):\n"
+            "        return criterion(model(x), y)"
+        )
+
+
+def split_result(result: Any) -> tuple[Tensor, Any]:
+    """The scalar loss in what `loss_fn` returned, and the rest."""
+    loss: Any
+    aux: Any
+    if isinstance(result, Tensor):
+        loss, aux = result, None
+    elif isinstance(result, Mapping):
+        loss, aux = result.get("loss"), result
+    elif hasattr(result, "loss"):
+        loss, aux = result.loss, result
+    elif isinstance(result, (tuple, list)) and len(result) > 0:
+        loss, aux = result[0], tuple(result[1:])
+        if len(aux) < 2:
+            aux = aux[0] if aux else None
+    else:
+        loss, aux = None, None
+    if not isinstance(loss, Tensor):
+        raise StepError(
+            f"The loss is missing from what loss_fn (or the model) returned, a {type(result).__name__}. Return a "
+            "scalar tensor, a tuple that starts with one, or a mapping or object with a `loss` entry. "
+            "A Hugging Face model has one only when it is given `labels`."
+        )
+    if loss.numel() != 1:
+        raise StepError(
+            f"The loss must be a scalar, but it has shape {tuple(loss.shape)}. Return its mean; "
+            "if this is the model's output, pass a loss_fn."
+        )
+    return (loss.reshape(()) if loss.ndim else loss), aux

@@ -1,0 +1,103 @@
+"""The user's optimizers and schedulers: which parameters they own, and stepping them eagerly."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, Sequence
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from stepfn.core import internals
+from stepfn.core.errors import StepError, bad_argument, one_or_many
+from stepfn.core.gradients import Gradients
+
+from .replicas import Replicas
+
+
+def check_optimizers(optimizer: Any, model: nn.Module) -> tuple[Optimizer, ...]:
+    fix = "pass a torch.optim.Optimizer, such as `torch.optim.AdamW(model.parameters())`, or a list of them"
+    optimizers = one_or_many("optimizer", optimizer, Optimizer, fix)
+    if not optimizers:
+        raise bad_argument("optimizer", optimizer, fix)
+    check_ownership(owned_parameters(optimizers), model)
+    return optimizers
+
+
+def owned_parameters(optimizers: Sequence[Optimizer]) -> list[Tensor]:
+    return [param for optimizer in optimizers for group in optimizer.param_groups for param in group["params"]]
+
+
+class Owned:
+    """The optimizers' parameters, checked against the model again whenever they change."""
+
+    def __init__(self, optimizers: Sequence[Optimizer], model: nn.Module, replicas: Replicas | None = None) -> None:
+        self._replicas = replicas
+        self.params = owned_parameters(optimizers)
+        self.names = check_ownership(self.params, model)
+        self.position = {id(param): index for index, param in enumerate(self.params)}
+        if replicas is not None:
+            replicas.check_owned(self.names)
+
+    def refreshed(self, optimizers: Sequence[Optimizer], model: nn.Module) -> Owned:
+        params = owned_parameters(optimizers)
+        unchanged = len(params) == len(self.params) and all(map(operator.is_, params, self.params))
+        return self if unchanged else Owned(optimizers, model, self._replicas)
+
+
+def check_ownership(params: list[Tensor], model: nn.Module) -> dict[Tensor, str]:
+    """The name of each parameter; a tied one has the first."""
+    names = {id(param): name for name, param in model.named_parameters()}
+    seen = set()
+    for param in params:
+        if id(param) not in names:
+            raise StepError(
+                f"The optimizer has a parameter of shape {tuple(param.shape)} that is not the model's. Build the "
+                "optimizer from this model's parameters, after any change to them. To train several modules, "
+                "pass them as one nn.ModuleDict."
+            )
+        if id(param) in seen:
+            raise StepError(
+                f"The parameter {names[id(param)]!r} would be updated twice: it is listed more than once in "
+                "`optimizer`. Give each parameter to one group of one optimizer."
+            )
+        seen.add(id(param))
+    return {param: names[id(param)] for param in params}
+
+
+def check_schedulers(scheduler: Any, optimizers: Sequence[Optimizer]) -> tuple[LRScheduler, ...]:
+    fix = (
+        "pass a torch LRScheduler whose lengths are counted in updates. Step per-epoch, plateau and timm "
+        "schedulers in your own loop, where the step sees their new values"
+    )
+    schedulers = () if scheduler is None else one_or_many("scheduler", scheduler, LRScheduler, fix)
+    for item in schedulers:
+        if isinstance(item, ReduceLROnPlateau):
+            raise bad_argument("scheduler", item, fix)
+        if not any(item.optimizer is optimizer for optimizer in optimizers):
+            raise StepError(
+                f"The scheduler {type(item).__name__} belongs to another optimizer. Build it from the optimizer "
+                "that is passed to this step."
+            )
+    if len(set(map(id, schedulers))) < len(schedulers):
+        raise StepError("A scheduler is listed twice in `scheduler`, and would advance twice. List it once.")
+    return schedulers
+
+
+def step_eagerly(optimizers: Sequence[Optimizer], grads: Gradients, skipped: Tensor | None) -> None:
+    if skipped is None or not skipped:
+        for param, grad in grads.items():
+            param.grad = grad
+        try:
+            for optimizer in optimizers:
+                optimizer.step()
+        finally:
+            for param in grads:
+                param.grad = None
+
+
+def advance(schedulers: Sequence[LRScheduler]) -> None:
+    for scheduler in schedulers:
+        internals.mark_as_stepped(scheduler.optimizer)
+        scheduler.step()

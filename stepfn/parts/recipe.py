@@ -1,0 +1,79 @@
+"""What to train, whichever backend does it, and the records of a window on its way."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from stepfn.body.close import Outcome, Policy
+from stepfn.body.mean import Mean
+from stepfn.body.rules import GradRule
+from stepfn.core import buffers
+from stepfn.core.batches import Batch
+from stepfn.core.counts import Count, CountFn
+from stepfn.core.gradients import Gradients
+
+from .hooks import HookLists
+from .losses import Forward
+from .streams import Streams
+
+
+class Recipe(NamedTuple):
+    forward: Forward
+    optimizer: Any  # as it was passed, for hook events
+    optimizers: tuple[Optimizer, ...]
+    schedulers: tuple[LRScheduler, ...]
+    count_fn: CountFn | None
+    grad_rule: GradRule | None
+    passes_closure: bool
+    hooks: HookLists
+    policy: Policy
+
+    @property
+    def replays(self) -> bool:
+        """Whether a window may have to run again."""
+        return self.grad_rule is not None or self.passes_closure
+
+
+class Closing(NamedTuple):
+    """What a graph needs to end the window with the micro-batch in hand."""
+
+    earlier: Mean | None
+    items: Count
+
+
+class Pass(NamedTuple):
+    """A micro-batch that has run as far as its gradients, or as the update, or, with neither, only forward."""
+
+    loss: Tensor
+    aux: Any
+    grads: Gradients
+    outcome: Outcome | None = None
+    routine: bool = True  # false if it ran in a way that later calls probably will not
+    shared: Mean | None = None  # what it adds to the window, if the replicas have a say in that
+
+    def mean(self, items: Count) -> Mean:
+        return self.shared or Mean(self.loss, self.grads, items)
+
+
+class Recorded(NamedTuple):
+    """A micro-batch as it was passed, and the random streams and the modules' modes as it found them."""
+
+    batch: Batch
+    items: Count
+    streams: Streams
+    modes: list[bool]
+
+
+class Window(NamedTuple):
+    """A window so far."""
+
+    number: int
+    mean: Mean
+    micro_batches: int
+    last_loss: Tensor
+    buffers_before: buffers.Snapshot
+    recorded: tuple[Recorded, ...]  # empty unless the window may be replayed

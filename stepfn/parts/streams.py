@@ -1,0 +1,55 @@
+"""The random streams that a loss may draw from: torch's, Python's and numpy's."""
+
+from __future__ import annotations
+
+import importlib
+import random
+import sys
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepfn.core.errors import misfit, require_keys
+
+from .backend import Backend
+
+
+class Streams(NamedTuple):
+    host: Tensor
+    device: Any
+    python: Any
+    numpy: Any
+
+
+def get_streams(backend: Backend) -> Streams:
+    numpy = sys.modules.get("numpy.random")
+    return Streams(torch.get_rng_state(), backend.random_state(), random.getstate(), numpy and numpy.get_state())
+
+
+def set_streams(backend: Backend, streams: Streams) -> None:
+    torch.set_rng_state(streams.host)
+    if streams.device is not None:
+        backend.set_random_state(streams.device)
+    random.setstate(streams.python)
+    if streams.numpy is not None:
+        importlib.import_module("numpy.random").set_state(streams.numpy)
+
+
+def encode_streams(streams: Streams) -> dict[str, Any]:
+    numpy = streams.numpy and (streams.numpy[0], streams.numpy[1].tolist(), *streams.numpy[2:])
+    return {**streams._asdict(), "numpy": numpy}
+
+
+def decode_streams(saved: Any, same_device: bool) -> Streams:
+    """Raises if they are damaged. Another kind of device has a stream of its own, which is left alone."""
+    require_keys(saved, Streams._fields, "The state's random streams")
+    host, device, python, numpy = (saved[key] for key in Streams._fields)
+    try:
+        host = host.cpu()
+        torch.Generator().set_state(host)
+        random.Random().setstate(python)
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+        raise misfit(f"its random state is damaged ({error})") from error
+    device = device.cpu() if isinstance(device, Tensor) else device
+    return Streams(host, device if same_device else None, python, numpy)

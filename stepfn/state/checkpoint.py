@@ -1,0 +1,157 @@
+"""The part of a step's state that is the user's objects, and writing a state to disk."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import os
+import types
+import uuid
+from pathlib import Path
+from typing import Any, Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from stepfn.core.errors import StepError, misfit, require_keys
+from stepfn.distributed import plain_names, plain_parameters, share_of
+from stepfn.parts.recipe import Recipe
+
+FORMAT = 1
+
+
+def save(state: Any, path: str | os.PathLike[str]) -> None:
+    """`torch.save`, made atomic and durable: after a crash or a full disk, `path` is the old file or the new, whole."""
+    target = Path(path).resolve()  # through a link, not over it
+    partial = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            if target.exists():
+                partial.chmod(target.stat().st_mode)
+            torch.save(state, file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+    if os.name == "posix":  # the rename is durable only once its folder is
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def objects_state(recipe: Recipe) -> dict[str, Any]:
+    """The model, the optimizers and the schedulers. Like their own state dicts, it shares their tensors."""
+    model, plain_name = recipe.forward.model, plain_names(recipe.forward.model)
+    names = {id(param): name for name, param in plain_parameters(model).items()}
+    state = model.state_dict()
+    return {
+        "format": FORMAT,
+        "model": {plain_name(key): value for key, value in state.items()},
+        "optimizers": [_optimizer_state(optimizer, names) for optimizer in recipe.optimizers],
+        "schedulers": [
+            {"class": type(scheduler).__name__, "state": copy.deepcopy(scheduler.state_dict())}
+            for scheduler in recipe.schedulers
+        ],
+    }
+
+
+def check_format(state: Any) -> None:
+    require_keys(state, ("format",), "The state")
+    if state["format"] != FORMAT:
+        raise StepError(f"The state has format {state['format']!r}, and this stepfn reads {FORMAT}. Upgrade stepfn.")
+
+
+def check_objects(recipe: Recipe, state: Any) -> None:
+    """Raise unless `load_objects` will take `state` whole."""
+    check_format(state)
+    if "shards_of" in state:
+        raise misfit('it is sharded. To take only the weights, load its "model" with torch.distributed.checkpoint')
+    require_keys(state, ("model", "optimizers", "schedulers"), "The state")
+    ours = objects_state(recipe)
+    _check_model(ours["model"], state["model"])
+    for part, keys in (("optimizers", ("class", "parameters")), ("schedulers", ("class",))):
+        for item in state[part]:
+            require_keys(item, (*keys, "state"), f"One of the state's {part}")
+        expected, found = ([[item[key] for key in keys] for item in source[part]] for source in (ours, state))
+        if found != expected:
+            raise misfit(f"its {part} are {found}, and this step's are {expected}")
+    for item, own in zip(state["optimizers"], ours["optimizers"]):
+        require_keys(item["state"], list(own["state"]), "An optimizer's state")
+        if item.get("entries", _entries(item["state"])) != _entries(item["state"]):
+            raise misfit(
+                "an optimizer's moments are missing, as they are when torch.distributed.checkpoint fills in the "
+                "state of a fresh step that is not sharded. Use stepfn.save and torch.load for such a step"
+            )
+
+
+def load_objects(recipe: Recipe, state: Mapping[str, Any]) -> None:
+    """All or nothing: an optimizer may find a fault that `check_objects` cannot, so the model comes last."""
+    before = objects_state(recipe)
+    try:
+        _load_optimizers(recipe, state)
+    except Exception as error:
+        with contextlib.suppress(ValueError):  # a wrapper may refuse its own state from before its first step
+            _load_optimizers(recipe, before)
+        raise misfit(f"an optimizer or a scheduler refused it ({error!r})") from error
+    model, plain_name = recipe.forward.model, plain_names(recipe.forward.model)
+    weights = model.state_dict()  # for its keys and its version marks
+    for key in weights:
+        weights[key] = state["model"][plain_name(key)]
+    model.load_state_dict(weights)
+
+
+def _load_optimizers(recipe: Recipe, state: Mapping[str, Any]) -> None:
+    # torch would go on to update the very tensors that it is given.
+    for optimizer, saved in zip(recipe.optimizers, copy.deepcopy(state["optimizers"])):
+        _own_method(optimizer, "load_state_dict")(saved["state"])
+        for name, inner in _wrapped(optimizer).items():
+            inner.load_state_dict(saved["wrapped"][name])
+            if "param_groups" in vars(optimizer) and not share_of(optimizer):  # loading replaced the list they shared
+                optimizer.param_groups = inner.param_groups
+    for scheduler, saved in zip(recipe.schedulers, copy.deepcopy(state["schedulers"])):
+        scheduler.load_state_dict(saved["state"])
+
+
+def _optimizer_state(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, Any]:
+    state, share = _own_method(optimizer, "state_dict")(), share_of(optimizer)
+    kind = " around ".join(type(item).__name__ for item in (optimizer, *_inside(optimizer).values()))
+    return {
+        "class": f"{kind}, {share}" if share else kind,
+        "parameters": [[names[id(param)] for param in group["params"]] for group in optimizer.param_groups],
+        "state": state,
+        "entries": _entries(state),
+        "wrapped": {name: inner.state_dict() for name, inner in _wrapped(optimizer).items()},
+    }
+
+
+def _own_method(optimizer: Optimizer, name: str) -> Any:
+    """ZeRO's state dict needs a collective, and the optimizer inside it has this rank's moments, so it gets torch's."""
+    return types.MethodType(getattr(Optimizer, name), optimizer) if share_of(optimizer) else getattr(optimizer, name)
+
+
+def _entries(optimizer_state: Mapping[str, Any]) -> int:
+    return len(optimizer_state.get("state", ()))
+
+
+def _wrapped(optimizer: Optimizer) -> dict[str, Optimizer]:
+    """Optimizers inside a wrapper such as SAM's, whose moments its own state dict may leave out."""
+    return {name: inner for name, inner in _inside(optimizer).items() if inner.state is not optimizer.state}
+
+
+def _inside(optimizer: Optimizer) -> dict[str, Optimizer]:
+    return {name: value for name, value in vars(optimizer).items() if isinstance(value, Optimizer)}
+
+
+def _check_model(ours: Mapping[str, Any], theirs: Any) -> None:
+    require_keys(theirs, list(ours), "The state's model")
+    unknown = [key for key in theirs if key not in ours]
+    if unknown:
+        raise misfit(f"its model has the unknown keys {unknown}")
+    for key, value in ours.items():
+        sized = isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+        if sized and getattr(theirs[key], "shape", None) != value.shape:
+            raise misfit(f"its {key!r} does not have the shape {tuple(value.shape)}")

@@ -1,0 +1,149 @@
+"""The part of a step's state that is its own: counters, the loss scale, random streams and an open window."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, Mapping, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from stepfn.body.health import Health, LossScale
+from stepfn.body.mean import Mean
+from stepfn.core import buffers
+from stepfn.core.batches import Batch
+from stepfn.core.errors import StepError, misfit, require_keys
+from stepfn.core.trees import is_plain, map_leaves
+from stepfn.distributed import plain_names, plain_parameters
+from stepfn.parts.backend import Backend
+from stepfn.parts.recipe import Recipe, Recorded, Window
+from stepfn.parts.replicas import Replicas
+from stepfn.parts.streams import Streams, decode_streams, encode_streams
+
+KEYS = ("calls", "windows", "health", "random", "backend", "rank", "window")
+WINDOW_KEYS = ("settings", "micro_batches", "loss", "items", "last_loss", "grads", "buffers", "recorded")
+
+
+class Progress(NamedTuple):
+    calls: int
+    windows: int
+    health: Health
+    streams: Streams | None
+    window: Window | None
+
+
+def encode(progress: Progress, recipe: Recipe, backend: Backend, replicas: Replicas | None) -> dict[str, Any]:
+    health, window = progress.health, progress.window
+    return {
+        "calls": progress.calls,
+        "windows": progress.windows,
+        "health": {"streak": health.streak, "alarm": health.alarm, "scale": health.scale and list(health.scale)},
+        "random": progress.streams and encode_streams(progress.streams),
+        "backend": backend.name,
+        "rank": replicas and replicas.rank,
+        "world_size": replicas and replicas.size,
+        "window": window and _encode_window(window, recipe),
+    }
+
+
+def decode(
+    state: Mapping[str, Any], recipe: Recipe, backend: Backend, replicas: Replicas | None, health: Health
+) -> Progress:
+    """Raises unless the state fits. `health` supplies a loss scale if the state has none."""
+    if "ipu" in state:
+        raise misfit(
+            "it is from the IPU, whose optimizer moments no other backend can use. To take only the weights, "
+            'call `model.load_state_dict(state["model"])`'
+        )
+    require_keys(state, KEYS, "The state")
+    require_keys(state["health"], Health._fields, "The state's health")
+    saved = copied_to(backend.device, state["health"])
+    scale = LossScale(*saved["scale"]) if health.scale and saved["scale"] else health.scale
+    rank, size = (None, None) if replicas is None else (replicas.rank, replicas.size)
+    same_rank, same_device = state["rank"] == rank, state["backend"] == backend.name
+    window = None
+    if state["window"] is not None:
+        if not same_rank:
+            raise misfit(f"its open window belongs to rank {state['rank']}")
+        if state.get("world_size", size) != size:
+            raise misfit(f"its open window is one of {state['world_size']} ranks' parts; save after a `flush()`")
+        window = _decode_window(state["window"], state["windows"], recipe, backend.device, same_device)
+    streams = decode_streams(state["random"], same_device) if same_rank else None
+    return Progress(state["calls"], state["windows"], Health(saved["streak"], saved["alarm"], scale), streams, window)
+
+
+def copied_to(device: torch.device | str, tree: Any) -> Any:
+    def copied(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            if torch.nn.parameter.is_lazy(leaf):
+                raise StepError("The model has lazy modules with no weights yet. Run a forward pass before saving.")
+            return leaf.detach().to(device, copy=True)
+        # A schedule written with numpy leaves its scalars about, which a safe load refuses.
+        return leaf.item() if type(leaf).__module__ == "numpy" and leaf.ndim == 0 else copy.deepcopy(leaf)
+
+    return map_leaves(copied, tree)
+
+
+def _encode_window(window: Window, recipe: Recipe) -> dict[str, Any]:
+    model, plain_name = recipe.forward.model, plain_names(recipe.forward.model)
+    names = {param: name for name, param in plain_parameters(model).items()}
+    places = {(id(slots), key): name for name, (slots, key) in buffers.places(model).items()}
+    recorded = [[*batch, items, encode_streams(streams), modes] for batch, items, streams, modes in window.recorded]
+    if not is_plain(recorded):
+        raise StepError(
+            "The open window holds its micro-batches for a replay, and they contain objects that "
+            "`torch.load(weights_only=True)` would refuse. Save after `flush()`, or pass tensors, lists and dicts."
+        )
+    return {
+        "settings": _settings(recipe),
+        "micro_batches": window.micro_batches,
+        "loss": window.mean.loss,
+        "items": window.mean.items,
+        "last_loss": window.last_loss,
+        "grads": {names[param]: grad for param, grad in window.mean.grads.items()},
+        "buffers": {plain_name(places[id(saved.slots), saved.name]): saved.values for saved in window.buffers_before},
+        "recorded": recorded,
+    }
+
+
+def _decode_window(saved: Any, number: int, recipe: Recipe, device: torch.device, same_device: bool) -> Window:
+    require_keys(saved, WINDOW_KEYS, "The state's window")
+    if saved["settings"] != _settings(recipe):
+        raise misfit(f"its open window was built with {saved['settings']}, and this step has {_settings(recipe)}")
+    if saved["recorded"] and not same_device:
+        raise misfit("its open window must be replayed with the random numbers of another kind of device")
+    model, plain_name = recipe.forward.model, plain_names(recipe.forward.model)
+    params = plain_parameters(model)
+    places = {plain_name(name): place for name, place in buffers.places(model).items()}
+    require_keys({**params, **places}, [*saved["grads"], *saved["buffers"]], "This step's model")
+    values = copied_to(device, {key: saved[key] for key in ("loss", "items", "last_loss", "grads", "buffers")})
+    before = [(*places[name], tensor) for name, tensor in values["buffers"].items()]
+    return Window(
+        number,
+        Mean(values["loss"], {params[name]: grad for name, grad in values["grads"].items()}, values["items"]),
+        saved["micro_batches"],
+        values["last_loss"],
+        [buffers.SavedBuffer(slots, key, None if old is None else slots[key], old) for slots, key, old in before],
+        tuple(_decode_recorded(item, model, device) for item in saved["recorded"]),
+    )
+
+
+def _decode_recorded(saved: list[Any], model: nn.Module, device: torch.device) -> Recorded:
+    args, kwargs, items, streams, modes = saved
+    modules = len(list(model.modules()))
+    if len(modes) != modules:  # a wrapper such as torch.compile's has come or gone
+        if len(set(modes)) > 1:
+            raise misfit("its open window has modules in both train and eval mode, and this model is wrapped otherwise")
+        modes = modes[:1] * modules
+    args, kwargs, items = copied_to(device, [args, kwargs, items])
+    return Recorded(Batch(args, kwargs), items, decode_streams(streams, same_device=True), modes)
+
+
+def _settings(recipe: Recipe) -> dict[str, Any]:
+    """What an open window's contents depend on."""
+    return {
+        "accumulate": recipe.policy.accumulate,
+        "fp16": recipe.forward.precision == "fp16",
+        "skip_nonfinite": recipe.policy.skip_nonfinite,
+        "replays": recipe.replays,
+    }

@@ -1,0 +1,1 @@
+"""The order of things in a call."""

@@ -1,0 +1,85 @@
+"""What train and eval steps share: placing arguments, describing themselves, closing."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from typing import Iterator, TypeVar
+
+from torch import nn
+
+from stepfn.core import internals
+from stepfn.core.errors import StepError
+from stepfn.distributed import replicas_of
+from stepfn.parts.backend import Backend
+from stepfn.parts.losses import Forward
+from stepfn.parts.precision import refuse_outer_autocast
+
+from .compilation import Compilation, CompileMode
+
+Self = TypeVar("Self", bound="Step")
+
+
+class Step:
+    def __init__(self, forward: Forward, backend: Backend, compile: CompileMode, details: str = "") -> None:
+        self._backend = backend
+        self._place = backend.batch_placer()
+        self._ranks = replicas_of(forward.model) or backend.replicas()
+        self._compilation = Compilation(compile, forward, backend, self._ranks)
+        details += "" if self._ranks is None else f", ranks={self._ranks.size}"
+        self._settings = (
+            f"backend={backend.name}, device={backend.device}, precision={forward.precision}{details}, "
+            f"compile={compile}"
+        )
+        self._first_parameter = next(forward.model.parameters(), None)
+        self._closed = False
+
+    def explain(self) -> str:
+        """Where the step runs, what is compiled, what is not and why, and what caused each compile."""
+        return "\n".join([repr(self), *self._compilation.report.lines()])
+
+    def close(self) -> None:
+        """Free the compiled graphs. The step cannot be called afterwards."""
+        self._closed = True
+        self._compilation.release()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._settings}): {'closed' if self._closed else self._compilation.status()}"
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _check_usable(self) -> None:
+        if self._closed:
+            raise StepError("This step is closed. Build a new one, or call `close()` only after the last call.")
+        refuse_outer_autocast()
+        if self._ranks is not None:
+            self._ranks.rest()
+        if self._first_parameter is not None and self._first_parameter.device != self._backend.device:
+            raise StepError(
+                f"The model is now on {self._first_parameter.device}, but this step was built for "
+                f"{self._backend.device}. Move it back, or build a new step."
+            )
+
+
+def warn_of_dropped(micro_batches: int) -> None:
+    if micro_batches:
+        message = f"The step was closed with {micro_batches} micro-batches pending. Call `flush()` first to apply them."
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+@contextlib.contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in internals.submodules(model)]
+    try:
+        if any(training for _, training in modes):
+            model.eval()
+        yield
+    finally:
+        # Through `train`, which a module may override. Parents come first, since they set their children.
+        for module, training in modes:
+            if module.training != training:
+                module.train(training)

@@ -1,0 +1,145 @@
+"""Running micro-batches forward and backward: for the first time, and again for a rule or a closure."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from stepfn.body.close import grad_scale, unscale_
+from stepfn.body.health import Health
+from stepfn.body.mean import Mean, merge
+from stepfn.core import buffers, internals
+from stepfn.core.batches import Batch, copy_batch
+from stepfn.core.counts import Count, is_zero_on_host
+from stepfn.core.gradients import Gradients, gradients_of, lent
+from stepfn.core.shards import is_sharded
+from stepfn.core.trees import detached, detached_tensor
+from stepfn.parts.backend import Backend
+from stepfn.parts.hooks import Hook, HookEvent, emit
+from stepfn.parts.optimizers import Owned
+from stepfn.parts.recipe import Closing, Pass, Recipe, Recorded, Window
+from stepfn.parts.replicas import Place, Replicas
+from stepfn.parts.streams import get_streams, set_streams
+
+from .compilation import Compilation
+
+
+class Passes:
+    def __init__(self, recipe: Recipe, backend: Backend, compilation: Compilation, replicas: Replicas | None) -> None:
+        self.owned = Owned(recipe.optimizers, recipe.forward.model, replicas)
+        self._replicas = replicas
+        self.in_user_code = False
+        self._recipe = recipe
+        self._backend = backend
+        self._compilation = compilation
+
+    def record(self, batch: Batch, items: Count) -> Recorded:
+        return Recorded(copy_batch(batch), items, get_streams(self._backend), self._modes())
+
+    def run(self, batch: Batch, items: Count, health: Health, closing: Closing | None = None) -> Pass:
+        """Run one micro-batch. Given `closing`, a compiled graph may go on to make the update."""
+        if self._replicas is None:
+            return self._run(batch, items, health, closing)
+        with self._replicas.running():
+            return self._run(batch, items, health, closing)
+
+    def _run(self, batch: Batch, items: Count, health: Health, closing: Closing | None) -> Pass:
+        recipe, empty = self._recipe, is_zero_on_host(items)
+        captured = None if empty else self._compilation.captured
+        result = None if captured is None else captured.train(batch, recipe, self.owned, health, closing)
+        if result is None:
+            with self._backend.eager_context():
+                loss, aux = recipe.forward(*batch)
+            aux = detached(aux)
+        elif result.grads or result.outcome is not None:
+            return result
+        else:
+            loss, aux = result.loss, result.aux
+        params, scale, shared = self.owned.params, grad_scale(health, recipe.policy), None
+        if self._replicas is None:
+            grads = {} if empty else gradients_of(loss, params, scale)
+        else:
+            shared = self._replicas.differentiate(loss, items, params, scale)
+            grads = shared.grads
+        routine = result is not None or (captured is not None and captured.ran_eagerly())
+        # Ranks must update with the same code, or rounding would drive their weights apart.
+        return Pass(detached_tensor(loss), aux, grads, None, routine or shared is not None, shared)
+
+    def replay(self, window: Window, health: Health, pass_index: int, weights: Gradients) -> Mean:
+        """The window's loss and unscaled gradient with `weights` in place, leaving no trace."""
+        mean = None
+        with self._undone(weights), torch.enable_grad():
+            buffers.restore(window.buffers_before)
+            for index, (batch, items, streams, modes) in enumerate(window.recorded, start=1):
+                set_streams(self._backend, streams)
+                self._set_modes(modes)
+                result = self.run(copy_batch(batch), items, health)
+                mean = merge(mean, result.mean(items))
+                so_far = window._replace(mean=mean, micro_batches=index, last_loss=result.loss)
+                self.after_backward(so_far, health, pass_index)
+        assert mean is not None
+        return self.settle(window._replace(mean=mean), health)
+
+    def settle(self, window: Window, health: Health) -> Mean:
+        """A whole window's mean, reduced across replicas and unscaled."""
+        mean = window.mean
+        if self._replicas is not None:
+            mean = self._replicas.average(mean, self.owned.params, Place(window.number, window.micro_batches))
+        unscale_(mean.grads, grad_scale(health, self._recipe.policy))
+        return mean
+
+    def after_backward(self, window: Window, health: Health, pass_index: int = 0) -> None:
+        if self._recipe.hooks.after_backward:
+            scale = grad_scale(health, self._recipe.policy)
+            details = {"pass_index": pass_index, "grad_scale": 1.0 if scale is None else scale}
+            self.show_gradients(self._recipe.hooks.after_backward, window, **details)
+
+    def show_gradients(self, hooks: Sequence[Hook], window: Window, **details: Any) -> None:
+        with self.user_code(), lent(window.mean.grads, self.owned.params):
+            emit(hooks, self.event(window.last_loss, window.micro_batches, window.number, **details))
+
+    def event(self, loss: Tensor, micro_batches: int, number: int, **details: Any) -> HookEvent:
+        return HookEvent(self._recipe.forward.model, self._recipe.optimizer, loss, micro_batches - 1, number, **details)
+
+    @contextlib.contextmanager
+    def user_code(self) -> Iterator[None]:
+        """Marks the stretches in which the step must not be entered again."""
+        before, self.in_user_code = self.in_user_code, True
+        try:
+            yield
+        finally:
+            self.in_user_code = before
+
+    @contextlib.contextmanager
+    def _undone(self, weights: Gradients) -> Iterator[None]:
+        saved, streams = buffers.snapshot(self._recipe.forward.model), get_streams(self._backend)
+        modes = self._modes()
+        originals = {param: param.detach().clone() if is_sharded(param) else param.data for param in weights}
+        try:
+            _put_in_place(weights)
+            yield
+        finally:
+            _put_in_place(originals)
+            buffers.restore(saved)
+            set_streams(self._backend, streams)
+            self._set_modes(modes)
+
+    def _modes(self) -> list[bool]:
+        return [module.training for module in internals.submodules(self._recipe.forward.model)]
+
+    def _set_modes(self, modes: list[bool]) -> None:
+        for module, training in zip(internals.submodules(self._recipe.forward.model), modes):
+            if module.training != training:
+                module.training = training
+
+
+def _put_in_place(weights: Gradients) -> None:
+    # Swapping the memory, where adding and subtracting would round and copying would need a third set.
+    for param, values in weights.items():
+        if is_sharded(param):  # FSDP gathers from the memory that it has always had
+            param.detach().copy_(values)
+        else:
+            param.data = values

@@ -1,0 +1,259 @@
+"""The train step: the order of things within a call and within a window."""
+
+from __future__ import annotations
+
+import itertools
+from functools import partial
+from typing import Any, Callable, Mapping, NamedTuple
+
+from torch import Tensor
+
+from stepfn.body.close import Outcome, apply_update
+from stepfn.body.health import Alarm, initial_health
+from stepfn.body.mean import Mean, merge
+from stepfn.body.rules import apply_rule
+from stepfn.core import buffers
+from stepfn.core.batches import Batch
+from stepfn.core.counts import Count, weight_of
+from stepfn.core.errors import StepError
+from stepfn.core.gradients import Gradients, take_gradients
+from stepfn.parts.backend import Backend
+from stepfn.parts.closures import ClosureDriver
+from stepfn.parts.hooks import emit
+from stepfn.parts.optimizers import advance, step_eagerly
+from stepfn.parts.recipe import Closing, Recipe, Recorded, Window
+from stepfn.parts.streams import get_streams, set_streams
+from stepfn.state.checkpoint import check_objects, load_objects, objects_state
+from stepfn.state.progress import Progress, copied_to, decode, encode
+
+from .base import Step, warn_of_dropped
+from .compilation import CompileMode
+from .passes import Passes
+
+
+class StepOutput(NamedTuple):
+    """The result of one call. Its tensors are detached, on the device, and never change later.
+
+    Attributes:
+        loss: This micro-batch's loss, neither divided nor scaled.
+        aux: The rest of what `loss_fn` returned.
+        closed_window: Whether this call ended a window. If not, the fields below are `None`.
+        window_loss: The window's count-weighted mean loss.
+        grad_norm: The norm of its gradient, before clipping.
+        skipped: Whether its update was withheld.
+    """
+
+    loss: Tensor
+    aux: Any
+    closed_window: bool
+    window_loss: Tensor | None = None
+    grad_norm: Tensor | None = None
+    skipped: Tensor | None = None
+
+
+class TrainStep(Step):
+    """Call it with one micro-batch. Built by `make_train_step`.
+
+    A call changes the step only once its loss, backward, rule and gradient hooks have all returned, so one that raises
+    leaves the open window as it was.
+    """
+
+    def __init__(self, recipe: Recipe, backend: Backend, compile: CompileMode) -> None:
+        super().__init__(recipe.forward, backend, compile, f", accumulate={recipe.policy.accumulate}")
+        self._recipe = recipe
+        self._passes = Passes(recipe, backend, self._compilation, self._ranks)
+        self._health = initial_health(backend.device, scaled=recipe.forward.precision == "fp16")
+        self._alarm = Alarm(backend.device)
+        self._window: Window | None = None
+        self._windows_closed = 0
+        self._closures = None
+        if recipe.passes_closure:
+            self._closures = ClosureDriver(recipe.optimizers[0], recipe.forward.model, recipe.policy)
+        self._counts_matter = recipe.policy.accumulate > 1 or self._ranks is not None
+        self._replays = recipe.replays
+        self._split = self._ranks.why_split if self._ranks else _why_split(recipe)
+        if self._split is not None and compile is not False:
+            self._compilation.report.remark(f"The update is apart from backward, since {self._split}.")
+
+    @property
+    def pending(self) -> int:
+        """Micro-batches in the open window."""
+        return 0 if self._window is None else self._window.micro_batches
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> StepOutput:
+        self._prepare()
+        batch = self._place(args, kwargs)
+        items = weight_of(self._recipe.count_fn, batch, self._counts_matter)
+        self._compilation.next_call()
+        if not self._replays:
+            starts = self._window is None and self._recipe.policy.skip_nonfinite
+            return self._add(batch, items, buffers.snapshot(self._recipe.forward.model) if starts else [], ())
+        saved = buffers.snapshot(self._recipe.forward.model)
+        windows_closed = self._windows_closed
+        try:
+            return self._add(batch, items, saved, (self._passes.record(batch, items),))
+        except BaseException:
+            if self._windows_closed == windows_closed:  # a replay could not repeat this call's effect on them
+                buffers.restore(saved)
+            raise
+
+    def flush(self) -> StepOutput | None:
+        """Close a short window. `None` if nothing is pending."""
+        self._prepare()
+        window = self._window
+        if window is None:
+            return None
+        # The window must survive user code or a collective that raises.
+        if self._recipe.hooks.before_update or self._replays or self._ranks is not None:
+            copies = {param: grad.clone() for param, grad in window.mean.grads.items()}
+            window = window._replace(mean=window.mean._replace(grads=copies))
+        return self._close_window(window, aux=None, routine=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy, on the host, of all that the step needs to go on exactly, from any place in a window."""
+        self._prepare()
+        recipe, backend = self._recipe, self._backend
+        now = Progress(self._compilation.calls, self._windows_closed, self._health, get_streams(backend), self._window)
+        own = encode(now, recipe, backend, self._ranks)
+        state: dict[str, Any] = copied_to("cpu", {**objects_state(recipe), **own})
+        if self._ranks is not None and self._ranks.sharded:
+            from stepfn.state.sharded_state import pack
+
+            return pack(state, recipe.optimizers)
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from `state`, which also sets the model, the optimizer, the scheduler and the random streams.
+
+        Raises:
+            StepError: The state does not fit. Nothing has been changed.
+        """
+        self._prepare()
+        if self._ranks is not None and self._ranks.sharded:
+            from stepfn.state.sharded_state import unpack
+
+            state = unpack(state)
+        check_objects(self._recipe, state)
+        saved = decode(state, self._recipe, self._backend, self._ranks, self._health)
+        load_objects(self._recipe, state)
+        calls, self._windows_closed, self._health, streams, self._window = saved
+        self._compilation.resume_at(calls)
+        if streams is not None:
+            set_streams(self._backend, streams)
+
+    def close(self) -> None:
+        """Free the compiled graphs. An open window is dropped, with a warning: `flush` first to apply it."""
+        if self._closed:
+            return
+        super().close()
+        dropped, self._window = self.pending, None
+        self._alarm.warn(self._health)
+        warn_of_dropped(dropped)
+
+    def _prepare(self) -> None:
+        self._check_usable()
+        passes = self._passes
+        if passes.in_user_code:
+            raise StepError("A step cannot be called or flushed from its own gradient hook or rule. Do it in the loop.")
+        passes.owned = passes.owned.refreshed(self._recipe.optimizers, self._recipe.forward.model)
+        take_gradients(passes.owned.params)  # leftovers do not count
+
+    def _add(self, batch: Batch, items: Count, saved: buffers.Snapshot, recorded: tuple[Recorded, ...]) -> StepOutput:
+        """Add a micro-batch to the window. `saved` are the buffers before it."""
+        earlier, mean, size = self._window, None, 1
+        if earlier is not None:
+            mean, size = earlier.mean, earlier.micro_batches + 1
+            saved, recorded = earlier.buffers_before, earlier.recorded + recorded
+        closes = size == self._recipe.policy.accumulate
+        closing = Closing(mean, items) if closes and self._split is None else None
+        result = self._passes.run(batch, items, self._health, closing)
+        if result.outcome is not None:
+            return self._finish(result.loss, result.aux, size, saved, result.outcome)
+        added = result.mean(items)
+        mean = merge(mean, added if closes else added._replace(loss=added.loss.clone()))
+        window = Window(self._windows_closed, mean, size, result.loss, saved, recorded)
+        self._passes.after_backward(window, self._health)
+        if closes:
+            return self._close_window(window, result.aux, result.routine)
+        self._window = window
+        self._backend.barrier()
+        return StepOutput(result.loss, result.aux, closed_window=False)
+
+    def _close_window(self, window: Window, aux: Any, routine: bool) -> StepOutput:
+        recipe, passes, health = self._recipe, self._passes, self._health
+        mean = passes.settle(window, health)
+        window = window._replace(mean=mean)
+        pass_indices = itertools.count(1)
+
+        def replay(weights: Gradients | None = None) -> Mean:
+            return passes.replay(window, health, next(pass_indices), weights or {})
+
+        tainted = self._apply_rule(mean, replay)
+        edited = self._before_update(window) or recipe.grad_rule is not None
+        captured, outcome = self._compilation.for_update(), None
+        if self._closures is not None:
+            if captured is not None:
+                self._compilation.report.decline("the update", _why_closure(recipe))
+            with passes.user_code():
+                optimize = partial(self._closures.step, passes.owned.params, mean, replay, edited)
+                outcome = apply_update(mean, health, recipe.policy, optimize, tainted)
+        self._window = None  # clipping and the optimizer use up its gradients
+        # A one-off update is not worth a compile, unless running it eagerly would wait for an accelerator.
+        if outcome is None and captured is not None and mean.grads and (routine or self._backend.device.type != "cpu"):
+            outcome = captured.update(mean, recipe, passes.owned, health, tainted)
+        if outcome is None:
+            outcome = apply_update(mean, health, recipe.policy, partial(step_eagerly, recipe.optimizers), tainted)
+        return self._finish(window.last_loss, aux, window.micro_batches, window.buffers_before, outcome)
+
+    def _apply_rule(self, mean: Mean, replay: Callable[[Gradients], Mean]) -> Tensor | None:
+        """Replace the gradients by the rule's. Returns whether one of its passes was not finite."""
+        rule, check_finite = self._recipe.grad_rule, self._recipe.policy.skip_nonfinite
+        if rule is None or not mean.grads:
+            return None
+        with self._passes.user_code():
+            names = self._passes.owned.names
+            grads, tainted = apply_rule(rule, names, mean.grads, lambda other: replay(other).grads, check_finite)
+        mean.grads.update(grads)
+        return tainted
+
+    def _before_update(self, window: Window) -> bool:
+        """Run the hooks. Returns whether they edited gradients that a closure may compute again."""
+        hooks, grads = self._recipe.hooks.before_update, window.mean.grads
+        if not hooks:
+            return False
+        before = {param: grad.to_dense().clone() for param, grad in grads.items()} if self._closures else None
+        self._passes.show_gradients(hooks, window, window_loss=window.mean.loss)
+        return before is not None and not (
+            before.keys() == grads.keys() and all(before[param].equal(grads[param].to_dense()) for param in before)
+        )
+
+    def _finish(self, loss: Tensor, aux: Any, size: int, saved: buffers.Snapshot, outcome: Outcome) -> StepOutput:
+        window_loss, grad_norm, skipped, self._health = outcome
+        self._window = None
+        buffers.restore_if(skipped, saved)
+        if self._ranks is not None:
+            self._ranks.share_buffers()
+        number = self._windows_closed
+        self._windows_closed += 1
+        advance(self._recipe.schedulers)
+        self._backend.barrier()
+        if self._recipe.hooks.after_update:
+            details = {"window_loss": window_loss, "grad_norm": grad_norm, "skipped": skipped}
+            emit(self._recipe.hooks.after_update, self._passes.event(loss, size, number, **details))
+        self._alarm.check(self._health, self._windows_closed)
+        return StepOutput(loss, aux, True, window_loss, grad_norm, skipped)
+
+
+def _why_closure(recipe: Recipe) -> str:
+    return f"{type(recipe.optimizers[0]).__name__} is given a closure"
+
+
+def _why_split(recipe: Recipe) -> str | None:
+    """What must run in Python between the last backward and the update."""
+    if recipe.hooks.after_backward or recipe.hooks.before_update:
+        return "hooks see the gradients in between"
+    if recipe.passes_closure:
+        return _why_closure(recipe)
+    if recipe.grad_rule is not None and recipe.policy.accumulate > 1:
+        return "the rule replays the window one micro-batch at a time"
+    return None
