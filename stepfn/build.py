@@ -11,15 +11,15 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from .backends import BackendSpec, resolve
 from .backends.graphcore import Ipu
-from .body.close import Policy
+from .body.norms import Policy
 from .body.rules import GradRule, sam
 from .core.counts import CountFn
 from .core.errors import StepError, bad_argument, check_callable, check_choice, check_number, check_positive_int
+from .parts.backend import Backend
 from .parts.closures import wants_closure
 from .parts.hooks import Hooks, gather_hooks
-from .parts.losses import LossFn, check_model_and_loss, make_forward
+from .parts.losses import AUTOCAST_DTYPES, Forward, LossFn, Precision, autocast_dtype, check_model_and_loss
 from .parts.optimizers import check_optimizers, check_schedulers, owned_parameters
-from .parts.precision import Precision
 from .parts.recipe import Recipe
 from .steps.compilation import CompileMode, check_compile
 from .steps.evaluate import EvalStep
@@ -75,7 +75,7 @@ def make_train_step(
     target = resolve(backend, model)
     optimizers = check_optimizers(optimizer, model)
     recipe = Recipe(
-        forward=make_forward(model, loss_fn, "fp32" if isinstance(target, Ipu) else precision, target.device),
+        forward=_forward(model, loss_fn, precision, target),
         optimizer=optimizer,
         optimizers=optimizers,
         schedulers=check_schedulers(scheduler, optimizers),
@@ -89,10 +89,10 @@ def make_train_step(
             skip_nonfinite=skip_nonfinite is not False,
         ),
     )
-    if isinstance(target, Ipu):  # it has no autocast, and a step of its own with the same members
+    if isinstance(target, Ipu):  # it has a step of its own with the same members
         from .ipu.train import IpuTrainStep
 
-        return cast(TrainStep, IpuTrainStep(recipe, target, precision, skip_nonfinite, compile))
+        return cast(TrainStep, IpuTrainStep(recipe, target, skip_nonfinite, compile))
     if precision == "fp16":
         _check_loss_scaling(recipe)
     if backend != "auto":
@@ -117,12 +117,11 @@ def make_eval_step(
     check_callable("count_fn", count_fn)
     check_compile(compile)
     target = resolve(backend, model)
-    if isinstance(target, Ipu):  # it has no autocast, and a step of its own with the same members
+    forward = _forward(model, loss_fn, precision, target)
+    if isinstance(target, Ipu):  # it has a step of its own with the same members
         from .ipu.evaluate import IpuEvalStep
 
-        plain = make_forward(model, loss_fn, "fp32", target.device)
-        return cast(EvalStep, IpuEvalStep(plain, count_fn, target, precision, compile))
-    forward = make_forward(model, loss_fn, precision, target.device)
+        return cast(EvalStep, IpuEvalStep(forward, count_fn, target, compile))
     if backend != "auto":
         target.place(model, ())
     return EvalStep(forward, count_fn, target, compile)
@@ -157,10 +156,16 @@ def make_manual_step(
             'make_manual_step cannot go with backend="ipu", whose device program owns backward and the update. '
             "Use make_train_step, or another backend."
         )
-    forward = make_forward(model, None, precision, target.device)
+    forward = _forward(model, None, precision, target)
     if backend != "auto":
         target.place(model, checked)
     return ManualStep(fn, forward, checked, target, hook_lists)
+
+
+def _forward(model: nn.Module, loss_fn: LossFn | None, precision: str, target: Backend) -> Forward:
+    check_choice("precision", precision, tuple(AUTOCAST_DTYPES))
+    autocast = None if isinstance(target, Ipu) else autocast_dtype(precision, target.device)  # PopTorch has none
+    return Forward(model, loss_fn, target.device.type, precision, autocast)
 
 
 def _check_loss_scaling(recipe: Recipe) -> None:

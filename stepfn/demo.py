@@ -12,6 +12,7 @@ from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import Tensor, nn
 from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 from stepfn import EarlyStopping, make_eval_step, make_train_step, mean_loss
 
@@ -38,7 +39,7 @@ def train(
     evaluate = make_eval_step(model, loss_fn=loss_fn)
     stopper = EarlyStopping(patience=10)
 
-    with tqdm(range(MOST_EPOCHS), unit="epoch") as epochs:
+    with logging_redirect_tqdm(), tqdm(range(MOST_EPOCHS), unit="epoch") as epochs:
         for _ in epochs:
             for x, y in batches(training):
                 step(x, y)

@@ -11,3 +11,6 @@ def test_the_demo_learns_the_digits():
     assert float(re.search(r"accuracy: ([\d.]+)%", result.stdout)[1]) >= 95
     assert "in a plain loop" in result.stdout
     assert "not compiling" not in result.stderr
+    notices = [line for line in result.stderr.splitlines() if "is compiling" in line]
+    assert len(notices) <= 1  # none if the compile took under three seconds
+    assert all(line.startswith("stepfn") for line in notices)

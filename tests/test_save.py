@@ -9,6 +9,7 @@ import torch
 
 import stepfn
 
+from . import checkpoints
 from .harness import CAN_COMPILE, Setup, adamw, assert_close, state_of, with_batch_norm
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork")
@@ -83,3 +84,16 @@ def test_a_format_1_checkpoint_resumes():
     for args in kept["batches"]:
         step(*args)
     assert_close(state_of(model), kept["expected"])
+
+
+@pytest.mark.parametrize("case", checkpoints.CASES)
+def test_what_the_first_release_saved_resumes(case):
+    if case == "fp16" and not CAN_COMPILE:
+        pytest.skip("torch 2.0 has no fp16 on the CPU")
+    kept = torch.load(checkpoints.FOLDER / "format-1" / f"{case}.pt", weights_only=CAN_COMPILE)
+    step, model = checkpoints.build(case, compile="auto")
+    step.load_state_dict(kept["state"])
+    for args in kept["batches"]:
+        step(*args)
+    assert_close(state_of(model), kept["expected"], 1e-3 if case == "fp16" else 1e-5)
+    assert stepfn.EarlyStopping.from_state_dict(kept["stopper"]).best == kept["stopper"]["best"]

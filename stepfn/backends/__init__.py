@@ -7,10 +7,9 @@ from typing import Any, Union
 import torch
 from torch import nn
 
-from stepfn.core.errors import StepError, bad_argument
-from stepfn.distributed import replicas_of
-from stepfn.parts.backend import Backend
-
+from ..core.errors import StepError, bad_argument
+from ..distributed import replicas_of
+from ..parts.backend import Backend
 from .graphcore import Ipu, ipu
 from .native import DEVICE_TYPES, Native, native_backend
 from .xla_versions import check_versions

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from stepfn.parts.backend import Backend, GraphCompiler
+from ..parts.backend import Backend
 
 
 @dataclasses.dataclass
@@ -18,12 +18,6 @@ class Ipu(Backend):
     @property
     def name(self) -> str:
         return "ipu"
-
-    def barrier(self) -> None:
-        """Nothing to do: a PopTorch call returns when it has run."""
-
-    def graph_compiler(self) -> GraphCompiler:
-        raise NotImplementedError("PopTorch compiles the step itself")
 
 
 def ipu(options: Any = None) -> Backend:

@@ -6,8 +6,9 @@ import dataclasses
 
 import torch
 
-from stepfn.core.errors import StepError
-from stepfn.parts.backend import Backend, GraphCompiler
+from ..core.errors import StepError
+from ..parts.backend import Backend, GraphCompiler, TunedCompiler
+from ..parts.report import Report
 
 DEVICE_TYPES = ("cpu", "cuda", "mps")
 
@@ -16,13 +17,17 @@ DEVICE_TYPES = ("cpu", "cuda", "mps")
 class Native(Backend):
     device: torch.device
 
-    def barrier(self) -> None:
-        """Nothing to do: these devices run each operation as it comes."""
-
     def graph_compiler(self) -> GraphCompiler:
-        from stepfn.compiler.inductor import Inductor
+        from ..compiler.inductor import Inductor
 
         return Inductor(self.device)
+
+    def tuned_compiler(self, report: Report) -> TunedCompiler | None:
+        if self.device.type != "cpu":
+            return None
+        from ..compiler.cpu import TunedInductor
+
+        return TunedInductor(self.device, report)
 
 
 def native_backend(device: torch.device) -> Native:

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from stepfn.body.mean import Mean, at_least_float32
-from stepfn.core.batches import Batch, place
-from stepfn.core.errors import StepError, bad_argument
-from stepfn.core.trees import leaves_of
-from stepfn.parts.backend import Backend, GraphCompiler
-from stepfn.parts.replicas import Place, Replicas
+from ..body.mean import Mean, at_least_float32, share
+from ..core.batches import Batch, place
+from ..core.errors import StepError, bad_argument
+from ..core.trees import leaves_of
+from ..parts.backend import Backend, GraphCompiler
+from ..parts.replicas import Place, Replicas
 
 # A full batch, a short last one, and a few buckets of lengths.
 MOST_SHAPES = 8
@@ -71,12 +71,12 @@ class Xla(Backend):
         torch_xla.sync()
 
     def graph_compiler(self) -> GraphCompiler:
-        from stepfn.compiler.openxla import XlaCompiler
+        from ..compiler.openxla import XlaCompiler
 
         return XlaCompiler(self.device, replay=True)
 
     def eager_update_compiler(self) -> GraphCompiler:
-        from stepfn.compiler.openxla import XlaCompiler
+        from ..compiler.openxla import XlaCompiler
 
         return XlaCompiler(self.device, replay=False)
 
@@ -131,10 +131,14 @@ class _Processes(Replicas):
         trained = [param for param in params if param.requires_grad]
         # Every replica must send the same tensors, whichever gradients it has.
         grads = [mean.grads[param] if param in mean.grads else torch.zeros_like(param) for param in trained]
-        total, loss, *grads = sums = [items.clone(), loss * items, *(at_least_float32(grad) * items for grad in grads)]
+        sums = [loss.new_tensor(self.votes()), items.clone(), loss * items]
+        votes, total, loss, *grads = sums = [*sums, *(at_least_float32(grad) * items for grad in grads)]
         self.sum_(sums)
-        share = torch.where(total > 0, total, 1.0).reciprocal()
-        return Mean(loss * share, {param: (grad * share).to(param.dtype) for param, grad in zip(trained, grads)}, total)
+        if self.route != self.agreed_route:
+            first, second = votes.tolist()
+            self.count_votes(first, second, all_count=False)
+        each = share(1.0, total)
+        return Mean(loss * each, {param: (grad * each).to(param.dtype) for param, grad in zip(trained, grads)}, total)
 
 
 class _ShapeWatch:

@@ -9,7 +9,7 @@ from importlib import metadata, util
 from pathlib import Path
 from typing import NamedTuple
 
-from stepfn.core.errors import StepError
+from ..core.errors import StepError
 
 TESTED_VERSION = "2.9.0"  # of both torch and torch_xla
 LIBTPU_PACKAGES = ("libtpu", "libtpu-nightly")  # both install the module `libtpu`

@@ -1,4 +1,4 @@
-"""Closing a window: unscale, norm, finite check, clip, optimizer. This code runs eagerly and is traced."""
+"""Closing a window: the one place that has the order of its parts."""
 
 from __future__ import annotations
 
@@ -7,22 +7,15 @@ from typing import Callable, NamedTuple, Optional
 import torch
 from torch import Tensor
 
-from stepfn.core import internals
-from stepfn.core.gradients import Gradients
-
+from ..core import internals
+from ..core.gradients import Gradients
 from .health import Health, next_health
 from .mean import Mean
-from .norms import clip_, is_nonfinite, norm_of
+from .norms import Policy, Verdict, judge
 
-# Applies the gradients unless the second argument is true. `None` there means that nothing can be skipped.
+# Clips the gradients and applies them, unless they are skipped.
 # It may return true, if it met a non-finite gradient of its own and undid its work.
-Optimize = Callable[[Gradients, Optional[Tensor]], Optional[Tensor]]
-
-
-class Policy(NamedTuple):
-    accumulate: int
-    clip_norm: float | None
-    skip_nonfinite: bool
+Optimize = Callable[[Gradients, Verdict], Optional[Tensor]]
 
 
 class Outcome(NamedTuple):
@@ -32,39 +25,50 @@ class Outcome(NamedTuple):
     health: Health
 
 
+def close_window(
+    mean: Mean,
+    scale: Tensor | None,
+    update: Callable[[Mean, Tensor | None], Outcome],
+    reduce: Callable[[Mean], Mean] | None = None,
+    rule: Callable[[Gradients], Tensor | None] | None = None,
+    show: Callable[[Mean], None] | None = None,
+) -> Outcome:
+    """Update from a whole window, whose gradients carry `scale`.
+
+    Args:
+        update: `apply_update`, eager or compiled.
+        reduce: Averages over the ranks.
+        rule: Replaces the gradients, and returns whether one of its passes was not finite.
+        show: Runs `on_before_optimizer_step`.
+    """
+    mean = settled(mean, scale, reduce)
+    tainted = rule(mean.grads) if rule is not None and mean.grads else None
+    if show is not None:
+        show(mean)
+    return update(mean, tainted)
+
+
+def settled(mean: Mean, scale: Tensor | None, reduce: Callable[[Mean], Mean] | None = None) -> Mean:
+    """A whole window's mean, or a replay's, reduced across the ranks and unscaled."""
+    mean = mean if reduce is None else reduce(mean)
+    if scale is not None:
+        internals.scale_all_(list(mean.grads.values()), scale.reciprocal())
+    return mean
+
+
 def grad_scale(health: Health, policy: Policy) -> Tensor | None:
     """What the loss is multiplied by before backward: as in a hand-written loop, the loss scale over n."""
     return None if health.scale is None else health.scale.value / policy.accumulate
 
 
-def unscale_(grads: Gradients, scale: Tensor | None) -> None:
-    if scale is not None:
-        internals.scale_all_(list(grads.values()), scale.reciprocal())
-
-
 def apply_update(
-    window: Mean,
-    health: Health,
-    policy: Policy,
-    optimize: Optimize,
-    tainted: Tensor | None = None,
-    norm: Tensor | None = None,
+    health: Health, policy: Policy, optimize: Optimize, mean: Mean, tainted: Tensor | None, norm: Tensor | None = None
 ) -> Outcome:
-    """Update from a window whose gradients are unscaled. `tainted`: one of a rule's passes was not finite.
-
-    `norm` is given if the gradients are only this rank's part of the whole.
-    """
-    grads = list(window.grads.values())
-    if norm is None:
-        norm = norm_of(grads) if grads else torch.zeros_like(window.loss, dtype=torch.float32)
-    nonfinite = is_nonfinite(norm) if policy.skip_nonfinite else torch.zeros_like(norm, dtype=torch.bool)
-    if tainted is not None:
-        nonfinite = nonfinite | tainted
-    may_be_empty = isinstance(window.items, Tensor) or window.items == 0
-    skipped = nonfinite | (window.items <= 0) if may_be_empty else nonfinite
-    if policy.clip_norm is not None:
-        clip_(grads, norm, policy.clip_norm)
-    undone = optimize(window.grads, skipped if policy.skip_nonfinite or may_be_empty else None)
+    if not mean.grads:
+        norm = torch.zeros_like(mean.loss, dtype=torch.float32)
+    verdict = judge(list(mean.grads.values()), policy, mean.items, tainted, norm)
+    nonfinite, skipped = verdict.nonfinite, verdict.nonfinite if verdict.skipped is None else verdict.skipped
+    undone = optimize(mean.grads, verdict)
     if undone is not None:
         nonfinite = skipped = undone
-    return Outcome(window.loss, norm, skipped, next_health(health, window.loss, nonfinite, skipped))
+    return Outcome(mean.loss, verdict.norm, skipped, next_health(health, mean.loss, nonfinite, skipped))

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stepfn.core import internals
-from stepfn.core.errors import StepError
+from ..core import internals
+from ..core.errors import StepError
 
 MOST_SKIPS_IN_A_ROW = 50
 # Reading from an accelerator waits for it.

@@ -1,19 +1,19 @@
 """Accumulation: the count-weighted mean of a window's losses and gradients.
 
 A running mean, not a sum, so that large token counts cannot overflow half-precision gradients, a short window needs
-no correction, and a window of one is the micro-batch's own gradient, untouched. This code runs eagerly and is traced.
+no correction, and a window of one is the micro-batch's own gradient, untouched.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from stepfn.core import internals
-from stepfn.core.counts import Count, is_zero_on_host
-from stepfn.core.gradients import Gradients
+from ..core import internals
+from ..core.counts import Count, is_zero_on_host
+from ..core.gradients import Gradients
 
 WIDE_DTYPES = frozenset({torch.float32, torch.float64, torch.complex64, torch.complex128})
 
@@ -32,10 +32,19 @@ def merge(earlier: Mean | None, new: Mean) -> Mean:
     if earlier is None or is_zero_on_host(earlier.items):
         return new
     total = earlier.items + new.items
-    kept = earlier.items / (torch.where(total > 0, total, 1.0) if isinstance(total, Tensor) else total)
+    kept = share(earlier.items, total)
     loss = at_least_float32(new.loss)
     loss = (at_least_float32(earlier.loss) * kept + loss * (1 - kept)).to(loss.dtype)
     return Mean(loss, _blend(earlier.grads, new.grads, kept), total)
+
+
+def share(items: Any, total: Count) -> Any:
+    """The weight of `items` among `total`, which is 0 where there are none at all."""
+    return items / (torch.where(total > 0, total, 1.0) if isinstance(total, Tensor) else total or 1.0)
+
+
+def weighted(loss: Tensor, weight: Count) -> Tensor:
+    return zeroed_if_empty(Mean(loss, {}, weight)).loss * weight
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:
@@ -60,6 +69,6 @@ def _blend(earlier: Gradients, new: Gradients, kept: Count) -> Gradients:
             return new
     blended = {param: grad.mul_(1 - kept) for param, grad in new.items()}
     for param, grad in earlier.items():
-        share, rest = (grad * kept).to(grad.dtype), blended.get(param)
-        blended[param] = share if rest is None else share.add_(rest) if rest.is_sparse else rest.add_(share)
+        part, rest = (grad * kept).to(grad.dtype), blended.get(param)
+        blended[param] = part if rest is None else part.add_(rest) if rest.is_sparse else rest.add_(part)
     return blended

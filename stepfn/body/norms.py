@@ -1,18 +1,55 @@
-"""The norm of a gradient, and clipping by it."""
+"""Judging a gradient: its norm, whether it is skipped, and how far it is clipped."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Iterable, NamedTuple
 
 import torch
 from torch import Tensor
 
-from stepfn.core import internals
-from stepfn.core.shards import is_sharded, sharded_norm
-from stepfn.core.trees import leaves_of
-
+from ..core import internals
+from ..core.counts import Count
+from ..core.shards import is_sharded, sharded_norm
+from ..core.trees import leaves_of
 from .mean import at_least_float32
+
+LONG_VECTOR = 2**18
+
+
+class Policy(NamedTuple):
+    accumulate: int
+    clip_norm: float | None
+    skip_nonfinite: bool
+
+
+class Verdict(NamedTuple):
+    norm: Tensor
+    nonfinite: Tensor
+    skipped: Tensor | None  # `None` if nothing can be skipped
+    factor: Tensor | None  # what clips the gradients; `None` if they stay as they are
+
+
+def judge(
+    grads: list[Tensor], policy: Policy, items: Count = 1, tainted: Tensor | None = None, norm: Tensor | None = None
+) -> Verdict:
+    """`tainted`: the window was already found bad. `norm` is given if `grads` are only this rank's part."""
+    norm = norm_of(grads) if norm is None else norm
+    nonfinite = is_nonfinite(norm) if policy.skip_nonfinite else torch.zeros_like(norm, dtype=torch.bool)
+    if tainted is not None:
+        nonfinite = nonfinite | tainted
+    skipped = nonfinite if policy.skip_nonfinite or tainted is not None else None
+    if isinstance(items, Tensor) or items == 0:
+        skipped = nonfinite | (items <= 0)
+    if policy.clip_norm is None or (internals.is_free_to_read(norm) and norm.item() + 1e-6 < policy.clip_norm):
+        return Verdict(norm, nonfinite, skipped, None)
+    # The arithmetic of `torch.nn.utils.clip_grad_norm_`.
+    return Verdict(norm, nonfinite, skipped, (norm + 1e-6).reciprocal_().mul_(policy.clip_norm).clamp_max_(1.0))
+
+
+def clip_(grads: Iterable[Tensor], verdict: Verdict) -> None:
+    if verdict.factor is not None:
+        internals.scale_all_(list(grads), verdict.factor)
 
 
 def global_norm(tensors: Any) -> Tensor:
@@ -24,17 +61,19 @@ def norm_of(tensors: list[Tensor]) -> Tensor:
     dense = [at_least_float32(tensor.coalesce().values() if tensor.is_sparse else tensor) for tensor in tensors]
     if any(map(is_sharded, dense)):
         return sharded_norm(dense)
+    dense = [_length(tensor) if _is_long(tensor) else tensor for tensor in dense]
     return internals.joint_norm(dense) if dense else torch.zeros(())
 
 
-def clip_factor(norm: Tensor, clip_norm: float) -> Tensor:
-    """The arithmetic of `torch.nn.utils.clip_grad_norm_`."""
-    return (norm + 1e-6).reciprocal_().mul_(clip_norm).clamp_max_(1.0)
+def _is_long(tensor: Tensor) -> bool:
+    plain = type(tensor) is Tensor and tensor.numel() >= LONG_VECTOR and tensor.dtype == torch.float32
+    return plain and tensor.is_cpu and not tensor.requires_grad and tensor.is_contiguous()
 
 
-def clip_(grads: list[Tensor], norm: Tensor, clip_norm: float) -> None:
-    if not (internals.is_free_to_read(norm) and norm.item() + 1e-6 < clip_norm):
-        internals.scale_all_(grads, clip_factor(norm, clip_norm))
+def _length(tensor: Tensor) -> Tensor:
+    """A product uses every thread, and torch's norm only one."""
+    vector = tensor.view(-1)
+    return vector.dot(vector).sqrt_()
 
 
 def is_nonfinite(norm: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Gradient rules: pure functions from a window's gradient to the one that is applied. Runs eagerly and is traced."""
+"""Gradient rules: pure functions from a window's gradient to the one that is applied."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from typing import Any, Callable, Dict, Mapping
 import torch
 from torch import Tensor
 
-from stepfn.core import internals
-from stepfn.core.errors import StepError, check_choice, check_number
-from stepfn.core.gradients import Gradients
-
+from ..core import internals
+from ..core.errors import StepError, check_choice, check_number
+from ..core.gradients import Gradients
+from .mean import Mean
 from .norms import global_norm, is_nonfinite
 
 Named = Dict[str, Tensor]
@@ -50,13 +50,13 @@ def sam(rho: float = 0.05, adaptive: bool = False) -> GradRule:
 def apply_rule(
     rule: GradRule,
     names: Mapping[Tensor, str],
-    grads: Gradients,
-    replay: Callable[[Gradients], Gradients],
+    replay: Callable[[Gradients], Mean],
     check_finite: bool,
-) -> tuple[Gradients, Tensor | None]:
-    """The gradients that `rule` returns, and whether any pass was non-finite, which the rule might hide.
+    grads: Gradients,
+) -> Tensor | None:
+    """Replace `grads` by what `rule` returns. The result is whether any pass was non-finite, which it might hide.
 
-    It empties `grads`. `replay` gives the window's unscaled gradient with some parameters at other values.
+    `replay` gives the window's unscaled mean with some parameters at other values.
     """
     params = {name: param for param, name in names.items() if param in grads}
     tainted = is_nonfinite(global_norm(list(grads.values()))) if check_finite else None
@@ -64,7 +64,7 @@ def apply_rule(
     def grad_at(other: Named) -> Named:
         nonlocal tainted
         _check_like("What grad_rule passed to grad_at", other, params)
-        found = replay({param: _safe_weights(param, other[name], tainted) for name, param in params.items()})
+        found = replay({param: _safe_weights(param, other[name], tainted) for name, param in params.items()}).grads
         result = {name: found[param] if param in found else torch.zeros_like(param) for name, param in params.items()}
         if tainted is not None:
             tainted = tainted | is_nonfinite(global_norm(list(result.values())))
@@ -80,7 +80,8 @@ def apply_rule(
         result = rule(weights, given, grad_at)
     _check_like("What grad_rule returned", result, params)
     # Copies, since clipping works in place and a rule may return anything, the weights included.
-    return {param: _copy_like(param, result[name]) for name, param in params.items()}, tainted
+    grads.update({param: _copy_like(param, result[name]) for name, param in params.items()})
+    return tainted
 
 
 def _safe_weights(param: Tensor, other: Tensor, tainted: Tensor | None) -> Tensor:

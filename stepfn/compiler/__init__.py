@@ -1,6 +1,5 @@
-"""Whole-step compilation. All use of torch's private compiler interfaces is here, and is imported only when needed.
+"""Runs a `Plan`. It needs torch 2.9, and is imported only when a step compiles.
 
-Two levels, each with its own guards. `frontend` has Dynamo capture the loss, which guards the Python state that the
-loss reads and replays what it writes. `programs` traces that graph together with backward and the update, and has the
-backend compile the result. `captured` joins the two.
+There are two levels, each with its own guards. `dynamo` captures the loss, guards the Python state that it reads and
+replays what it writes. `programs` has `trace` join that graph to backward and the update, and the backend compile it.
 """

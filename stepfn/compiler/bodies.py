@@ -5,39 +5,57 @@ Gradients cross the boundary as lists in the order of the optimizers' parameters
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple, Optional, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
-from stepfn.body.close import Outcome, Policy, apply_update, grad_scale, unscale_
-from stepfn.body.health import Health
-from stepfn.body.mean import Mean, merge
-from stepfn.body.rules import apply_rule
-from stepfn.core.counts import Count
-from stepfn.core.gradients import Gradients
-
-from .dynamo.rules import CapturedRule
+from ..body.close import Outcome, apply_update, close_window, grad_scale, settled
+from ..body.health import Health
+from ..body.mean import Mean, merge
+from ..body.norms import Policy
+from ..body.rules import apply_rule
+from ..core.gradients import Gradients
 from .trace.draws import SharedDraws
 from .trace.optimizers import Layout, traced_step
 from .trace.stand_ins import SPARSE
 from .trace.tracing import NotYet
 
+if TYPE_CHECKING:
+    from .dynamo.frontend import CapturedGraph
+    from .dynamo.rules import CapturedRule
+
 # For each input of the loss graph, its index among the optimizers' parameters, if it is one of them.
-Slots = Sequence[Optional[int]]
+Slots = Sequence[int | None]
 
 
 class FlatMean(NamedTuple):
     loss: Tensor
     grads: list[Tensor | None]
-    items: Tensor | None  # `None` stands for a count that is above 0 and is not needed as a weight
+    items: Tensor | None = None  # `None` stands for a count that is above 0 and is not needed as a weight
 
     def key(self) -> tuple[bool, ...]:
         return (self.items is None, *[grad is None for grad in self.grads])
 
     def tensors(self) -> list[Tensor]:
         return [tensor for tensor in (self.loss, self.items, *self.grads) if tensor is not None]
+
+    def mean(self, params: list[Tensor]) -> Mean:
+        grads = {param: grad for param, grad in zip(params, self.grads) if grad is not None}
+        return Mean(self.loss, grads, 1 if self.items is None else self.items)
+
+
+class UpdateState(NamedTuple):
+    params: list[Tensor]
+    health: Health
+    states: list[dict[str, Any]]
+    scheduled: Tensor
+    window: FlatMean
+    tainted: Tensor | None = None
+    norm: Tensor | None = None
 
 
 def forward_only(module: fx.GraphModule, inputs: list[Any]) -> tuple[list[Any], None]:
@@ -52,10 +70,11 @@ def forward_backward(
 
 
 def whole_step(
-    module: fx.GraphModule,
+    graph: CapturedGraph,
     slots: Slots,
     policy: Policy,
     layout: Layout,
+    rule: CapturedRule | None,
     inputs: list[Any],
     params: list[Tensor],
     health: Health,
@@ -64,68 +83,44 @@ def whole_step(
     earlier: FlatMean | None,
     items: Tensor | None,
 ) -> tuple[list[Any], Outcome]:
-    scale = grad_scale(health, policy)
-    outputs, grads = _differentiate(module, slots, inputs, params, scale)
-    mean = merge(None if earlier is None else _mean(earlier, params), Mean(outputs[0], grads, _count(items)))
-    unscale_(mean.grads, scale)
-    return outputs, apply_update(mean, health, policy, partial(traced_step, layout, params, states, scheduled))
-
-
-def whole_step_with_rule(
-    module: fx.GraphModule,
-    slots: Slots,
-    policy: Policy,
-    layout: Layout,
-    rule: CapturedRule,
-    inputs: list[Any],
-    params: list[Tensor],
-    health: Health,
-    states: list[dict[str, Any]],
-    scheduled: Tensor,
-    earlier: None,
-    items: Tensor | None,
-) -> tuple[list[Any], Outcome]:
-    """A window of one micro-batch. `inputs` are the loss graph's, then the rule's."""
+    """`inputs` are the loss graph's, then the rule's. With a rule, the window has one micro-batch."""
     inputs, extras = inputs[: len(slots)], inputs[len(slots) :]
-    scale, draws = grad_scale(health, policy), SharedDraws()
-    untouched = _copies(inputs)  # buffers as the first pass finds them
+    scale, draws, passes = grad_scale(health, policy), SharedDraws(), []
+    untouched = _copies(inputs) if rule else []  # buffers as the first pass finds them
 
-    def gradient(inputs: list[Any], weights: list[Tensor], draws: SharedDraws) -> tuple[list[Any], Mean]:
-        with draws:
-            outputs, grads = _differentiate(module, slots, inputs, weights, scale)
-        grads = {param: grads[weight] for param, weight in zip(params, weights) if weight in grads}
-        mean = merge(None, Mean(outputs[0], grads, _count(items)))
-        unscale_(mean.grads, scale)
-        return outputs, mean
+    def one_pass(inputs: list[Any], weights: list[Tensor]) -> Mean:
+        with draws if rule else contextlib.nullcontext():
+            outputs, grads = _differentiate(graph.module, slots, inputs, weights, scale)
+        passes.append(outputs)
+        added = FlatMean(outputs[0], list(map(grads.get, weights)), items).mean(params)
+        return merge(None if earlier is None else earlier.mean(params), added)
 
-    def replay(others: Gradients) -> Gradients:
+    def replay(others: Gradients) -> Mean:
         weights = [others[param].requires_grad_() if param in others else param for param in params]
+        draws.rewind()
         with torch.enable_grad():
-            return gradient(_copies(untouched), weights, draws.rewind())[1].grads
+            return settled(one_pass(_copies(untouched), weights), scale)
 
-    outputs, mean = gradient(inputs, params, draws)
-    names = {param: name for param, name in zip(params, rule.names) if name is not None}
-    grads, tainted = apply_rule(rule.bound(extras), names, mean.grads, replay, policy.skip_nonfinite)
-    optimize = partial(traced_step, layout, params, states, scheduled)
-    return outputs, apply_update(mean._replace(grads=grads), health, policy, optimize, tainted)
+    def update(mean: Mean, tainted: Tensor | None) -> Outcome:
+        if graph.validates:  # if not valid, the call will raise, so it must change nothing
+            passes[0][-1] = valid = torch.stack([outputs[-1] for outputs in passes]).all()
+            tainted = ~valid if tainted is None else tainted | ~valid
+        return apply_update(health, policy, partial(traced_step, layout, params, states, scheduled), mean, tainted)
+
+    apply = None
+    if rule is not None:
+        names = {param: name for param, name in zip(params, rule.names) if name is not None}
+        apply = partial(apply_rule, rule.bound(extras), names, replay, policy.skip_nonfinite)
+    outcome = close_window(one_pass(inputs, params), scale, update, rule=apply)
+    return passes[0], outcome
 
 
-def update_only(
-    policy: Policy,
-    layout: Layout,
-    inputs: list[Any],
-    params: list[Tensor],
-    health: Health,
-    states: list[dict[str, Any]],
-    scheduled: Tensor,
-    window: FlatMean,
-    tainted: Tensor | None,
-    norm: Tensor | None,
-) -> Outcome:
-    mean = _mean(window, params)
+def update_only(policy: Policy, layout: Layout, inputs: list[Any], *state: Any) -> Outcome:
+    params, health, states, scheduled, window, tainted, norm = UpdateState(*state)
+    mean = window.mean(params)
     # Copies cost nothing here, and spare the graph from writing the clipped gradients back.
     mean = mean._replace(grads={param: grad.clone() for param, grad in mean.grads.items()})
-    return apply_update(mean, health, policy, partial(traced_step, layout, params, states, scheduled), tainted, norm)
+    return apply_update(health, policy, partial(traced_step, layout, params, states, scheduled), mean, tainted, norm)
 
 
 def _differentiate(
@@ -160,12 +155,3 @@ def _handed_out(outputs: Sequence[Any], inputs: list[Any]) -> list[Any]:
     given = set(map(id, inputs))
     copies = {id(value): value.detach().clone() for value in outputs if isinstance(value, Tensor)}
     return [value if id(value) in given else copies.get(id(value), value) for value in outputs]
-
-
-def _mean(flat: FlatMean, params: list[Tensor]) -> Mean:
-    grads = {param: grad for param, grad in zip(params, flat.grads) if grad is not None}
-    return Mean(flat.loss, grads, _count(flat.items))
-
-
-def _count(items: Tensor | None) -> Count:
-    return 1 if items is None else items

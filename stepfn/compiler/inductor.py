@@ -1,8 +1,7 @@
 """Compiling a traced graph with Inductor."""
 
-from __future__ import annotations
-
-from typing import Any, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -12,16 +11,9 @@ from torch._functorch import config as functorch_config
 from torch._functorch.compile_utils import fx_graph_cse
 from torch._inductor import config as inductor_config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.cpp_builder import get_cpp_compiler
 
-from stepfn.parts.backend import Compiled, Pending
-
-from .cpu.bundles import bundled_kernels, wait_for_kernels
-from .cpu.formulas import RecomputedSilu
-from .cpu.kernels import FastKernels, has_onednn
-from .cpu.layouts import use_channels_last
-from .cpu.pooling import MaxPooling
-from .cpu.toolchain import awaited_when_needed, start_preparing
-from .cpu.workspace import Workspace
+from ..parts.backend import Compiled, Pending
 from .trace.exact_ops import DenseJoins, ExactOps, PlainViews
 from .trace.tracing import Rewrite
 
@@ -41,15 +33,16 @@ SETTINGS = {
 class Inductor:
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._settings = dict(SETTINGS)
         if device.type == "cpu":
-            start_preparing()
-            # glibc hands freed memory back to the system, to be faulted in again on every step, until it has seen a
-            # block of about that size freed. This is the largest that it learns from. No page of it is touched.
-            torch.empty(2**25 - 2**16, dtype=torch.uint8, device=device)
+            self._settings["layout_optimization"] = False  # channels-last is safe only with the care that `cpu/` takes
+            try:
+                get_cpp_compiler()
+            except Exception as error:
+                raise RuntimeError("no C++ compiler was found; install g++ or clang, or set CXX") from error
 
     def rewrites(self) -> Sequence[Rewrite]:
-        on_cpu = (ExactOps(), MaxPooling(), RecomputedSilu(), FastKernels()) if self.device.type == "cpu" else ()
-        return (DenseJoins(), PlainViews(), *on_cpu)
+        return (DenseJoins(), PlainViews(), *([ExactOps()] if self.device.type == "cpu" else []))
 
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, non_blocking=self.device.type == "cuda")
@@ -60,33 +53,32 @@ class Inductor:
 
         def generate(functional: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
             same_signature = _signature(functional) == signature
-            graph = functional.graph
             # Inductor merges equal nodes only when it derives backward itself. Data-dependent sizes do not survive it.
-            if not any(node.meta.get("unbacked_bindings") for node in graph.nodes):
-                graph = fx_graph_cse(graph)
-            if self.device.type == "cpu" and has_onednn():
-                use_channels_last(graph)
-            functional.graph = graph
-            with awaited_when_needed(), bundled_kernels():
-                result: Any = compile_fx_inner(functional, *args, **kwargs)
+            if not any(node.meta.get("unbacked_bindings") for node in functional.graph.nodes):
+                functional.graph = fx_graph_cse(functional.graph)
+            result = self._generate(functional, *args, **kwargs)
             generated.append((getattr(result, "current_callable", result), same_signature))
             return result
 
         uncached = functorch_config.patch(enable_autograd_cache=False)
-        with compile_lock, torch.no_grad(), inductor_config.patch(SETTINGS), uncached:
+        with compile_lock, torch.no_grad(), inductor_config.patch(self._settings), uncached:
             wrapped: Any = compile_fx(module, examples, inner_compile=generate)
         ((code, same_signature),) = generated
         branches = any(isinstance(child, fx.GraphModule) for child in module.children())
 
         def finish() -> Compiled:
-            wait_for_kernels(code)
-            if not same_signature:
-                return _without_autograd(lambda values: wrapped(*values))
+            built = self._built(code, straight=same_signature and not branches)
             # With the same inputs and outputs, the layers around the generated code would only take time.
-            reuses = self.device.type == "cpu" and not branches and Workspace.suits(code)
-            return _without_autograd(Workspace(code) if reuses else code)
+            return _without_autograd(built if same_signature else lambda values: wrapped(*values))
 
         return finish
+
+    def _generate(self, functional: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        return compile_fx_inner(functional, *args, **kwargs)
+
+    def _built(self, code: Compiled, straight: bool) -> Compiled:
+        """`straight`: it is called directly, and has no branches."""
+        return code
 
 
 def _signature(module: fx.GraphModule) -> tuple[int, int]:

@@ -1,9 +1,8 @@
 """Compiling a traced graph with XLA, and replaying it with no further tracing."""
 
-from __future__ import annotations
-
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Callable, Sequence
+from typing import Any
 
 import torch
 import torch_xla
@@ -13,8 +12,7 @@ from torch import Tensor, fx
 from torch._decomp import get_decompositions
 from torch_xla._dynamo.dynamo_bridge import extract_internal
 
-from stepfn.parts.backend import Pending
-
+from ..parts.backend import Pending
 from .trace.tracing import Rewrite
 
 aten = torch.ops.aten

@@ -1,45 +1,48 @@
 """Compiled programs, found by what they were specialised on."""
 
-from __future__ import annotations
-
-import contextlib
-from typing import Any, Callable, Hashable, Iterator, NamedTuple, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._C import _increment_version
 from torch._C._dynamo.guards import TensorGuards
 
-from stepfn.core.errors import first_line
-from stepfn.ipu.graph import Trace
-from stepfn.parts.backend import Compiled, GraphCompiler
-from stepfn.parts.report import Report, logger
-
-from .trace.tracing import Call, NotYet, memory_of, trace
+from ..core.errors import first_line
+from ..parts.backend import Compiled, Compilers, GraphCompiler
+from ..parts.plan import TUNING, Planner
+from ..parts.report import logger
+from .trace.tracing import Call, NotYet, Trace, memory_of, trace
 
 MOST_PROGRAMS = 8
+MOST_KEPT = 64  # a per-tensor update has a cheap variant for every set of gradients
+
+
+UNSETTLED = "the optimizer's settings, the sizes or the parameters that get a gradient keep changing"
+
+# A program's arguments are the loss graph's inputs and then the state, flat, and the same again as a call.
+Run = Callable[[list[Any], Callable[[], Call]], Any]
+
+
+class Unsettled(Exception):
+    """There have been too many variants to compile another."""
 
 
 class Program(NamedTuple):
     state_fits: Callable[..., bool]
-    sizes_fit: Callable[[Sequence[Any]], bool] | None
-    run: Callable[[list[Any]], Any] | None  # `None` records a failure, so that it is not repeated
+    sizes_fit: Callable[[Sequence[Any]], bool] | None = None
+    run: Run | None = None  # `None` records a failure, so that it is not repeated
 
 
 class Programs:
     """The programs of one loss graph, or of the update."""
 
     def __init__(
-        self,
-        compiler: GraphCompiler,
-        report: Report,
-        decline: Callable[[str, str], None],
-        examples: Sequence[Any] = (),
-        cause: str | None = None,
+        self, compilers: Compilers, planner: Planner, examples: Sequence[Any] = (), cause: str | None = None
     ) -> None:
-        self._compiler = compiler
-        self._report = report
-        self._decline = decline
+        self.failed: set[str] = set()
+        self._compilers = compilers
+        self._planner = planner
         self._examples = examples
         self._cause = cause
         self._programs: dict[Hashable, list[Program]] = {}
@@ -56,65 +59,71 @@ class Programs:
             key: All that the call depends on, besides `inputs` and `state`.
             inputs: The loss graph's inputs, which Dynamo has guarded.
             state: All other tensors in the call, which are guarded here. Flattening a tree each time would be slower.
-            call: Asked for only to compile.
+            call: Asked for only when it is needed.
         """
-        candidates = self._programs.get(key, ())
-        for program in candidates:
+        for program in self._programs.get((key, self._planner.plan.tuned), ()):
             if program.state_fits(*state) and (program.sizes_fit is None or program.sizes_fit(inputs)):
                 break
         else:
-            if self._attempts >= MOST_PROGRAMS:
-                reason = "the optimizer's settings, the sizes or the parameters that get a gradient keep changing"
-                self._report.decline(f"more variants of {part}", reason)
-                return None
             program = self._build(part, inputs, state, call())
-            self._programs[key] = [*candidates, program]
-        return None if program.run is None else program.run([*inputs, *state])
+            if sum(map(len, self._programs.values())) < MOST_KEPT:
+                self._programs.setdefault((key, self._planner.plan.tuned), []).append(program)
+        return None if program.run is None else program.run([*inputs, *state], call)
 
     def _build(self, part: str, inputs: Sequence[Any], state: list[Tensor], call: Call) -> Program:
+        """With the tuned compiler, and failing that with the plain one."""
+        planner, fits, errors = self._planner, _always, list[str]()
+        for compiler in filter(None, (self._compilers.tuned if planner.plan.tuned else None, self._compilers.plain)):
+            try:
+                fits = TensorGuards(*state, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+                program = Program(fits, *self._compile(compiler, part, inputs, state, call))
+            except NotYet:
+                return Program(fits)
+            except Unsettled:
+                planner.report.decline(f"more variants of {part}", UNSETTLED)
+                return Program(fits)
+            except Exception as error:
+                logger.debug("Compiling %s failed", part, exc_info=True)
+                errors.append(first_line(error))
+            else:
+                if errors:
+                    planner.decline(TUNING, errors[0])
+                return program
+        planner.decline(part, errors[-1])
+        self.failed.add(part)
+        return Program(fits)
+
+    def _compile(
+        self, compiler: GraphCompiler, part: str, inputs: Sequence[Any], state: list[Tensor], call: Call
+    ) -> tuple[Any, Run]:
+        """A guard on the sizes, and the function."""
+        if self._attempts >= MOST_PROGRAMS:
+            raise Unsettled
         self._attempts += 1
-        state_fits: Callable[..., bool] = always
         again = part in self._parts_compiled
         cause = "the optimizer, the sizes or the set of gradients changed" if again else self._cause
-        with stepping_down(part, self._decline):
-            state_fits = guard(state)
-            gradients = torch.is_grad_enabled()
-            with self._report.compiling(part, cause), torch.inference_mode(False), torch.set_grad_enabled(gradients):
-                traced = trace(call, inputs, self._examples, state, self._compiler.rewrites())
-                values = [*inputs, *state]
-                pending = self._compiler.compile(traced.module, traced.arguments, [values[i] for i in traced.used])
-                program = Program(state_fits, traced.size_guard(), _bind(traced, pending()))
-            self._parts_compiled.add(part)
-            return program
-        return Program(state_fits, None, None)
+        gradients = torch.is_grad_enabled()
+        with (
+            self._planner.report.compiling(part, cause),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(gradients),
+        ):
+            traced = trace(call, inputs, self._examples, state, compiler.rewrites())
+            values = [*inputs, *state]
+            compiled = compiler.compile(traced.module, traced.arguments, [values[index] for index in traced.used])()
+        self._parts_compiled.add(part)
+        return traced.size_guard(), _bind(traced, compiled)
 
 
-@contextlib.contextmanager
-def stepping_down(part: str, decline: Callable[[str, str], None]) -> Iterator[None]:
-    """Around an attempt to compile. If it fails, the code after the block goes on without it."""
-    try:
-        yield
-    except NotYet:
-        pass
-    except Exception as error:
-        logger.debug("Compiling %s failed", part, exc_info=True)
-        decline(part, first_line(error))
-
-
-def guard(tensors: list[Tensor]) -> Callable[..., bool]:
-    """Tells whether other tensors have the same types, sizes and strides."""
-    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-
-
-def always(*state: Tensor) -> bool:
+def _always(*state: Tensor) -> bool:
     return True
 
 
-def _bind(traced: Trace, compiled: Compiled) -> Callable[[list[Any]], Any]:
+def _bind(traced: Trace, compiled: Compiled) -> Run:
     used, written, assemble = traced.used, traced.written, traced.assemble
     shared: list[int] | None = None
 
-    def run(values: list[Any]) -> Any:
+    def run(values: list[Any], call: Callable[[], Call]) -> Any:
         nonlocal shared
         outputs = list(compiled([values[index] for index in used]))
         if written:  # so that autograd notices, as it does after an eager update

@@ -108,23 +108,24 @@ def leaves_behind(loss: Tensor) -> list[Tensor]:
     return _walk([loss])[0]
 
 
-def _walk(roots: list[Tensor]) -> tuple[list[Tensor], list[Any]]:
-    """The leaves and the reentrant checkpoints in the autograd graph behind `roots`."""
-    leaves = [root for root in roots if root.requires_grad and root.is_leaf]
-    checkpoints = []
+def history(roots: Iterable[Tensor]) -> list[Any]:
+    """The nodes of the autograd graph behind `roots`."""
     nodes: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
     seen = {None, *nodes}
     for node in nodes:
-        edges = node.next_functions
-        if not edges and hasattr(node, "variable"):
-            leaves.append(node.variable)
-        elif hasattr(node, "run_function"):
-            checkpoints.append(node)
-        for child, _ in edges:
+        for child, _ in node.next_functions:
             if child not in seen:
                 seen.add(child)
                 nodes.append(child)
-    return leaves, checkpoints
+    return nodes
+
+
+def _walk(roots: list[Tensor]) -> tuple[list[Tensor], list[Any]]:
+    """The leaves and the reentrant checkpoints behind `roots`."""
+    nodes = history(roots)
+    leaves = [root for root in roots if root.requires_grad and root.is_leaf]
+    leaves += [node.variable for node in nodes if hasattr(node, "variable") and not node.next_functions]
+    return leaves, [node for node in nodes if hasattr(node, "run_function")]
 
 
 def _observed(recompute: Callable[..., Any], protect: Callable[[list[Tensor], list[Any]], None]) -> Callable[..., Any]:

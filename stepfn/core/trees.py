@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import enum
+import numbers
 import operator
 from collections import UserDict
-from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any, Callable, Mapping
 
 import optree
+import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from . import internals
 
 NAMESPACE = "stepfn"
+CONSTANTS = (type(None), numbers.Number, str, bytes, enum.Enum, torch.dtype, torch.device)
 
 Visit = Callable[[Any], Any]
 
@@ -31,14 +34,14 @@ def map_leaves(visit: Visit, tree: Any) -> Any:
     return tree if all(map(operator.is_, leaves, visited)) else spec.unflatten(visited)
 
 
-def leaves_of(tree: Any) -> list[Any]:
+def leaves_of(tree: Any, walk: Callable[[Visit, Any], Any] = map_leaves) -> list[Any]:
     found: list[Any] = []
 
     def collect(leaf: Any) -> Any:
         found.append(leaf)
         return leaf
 
-    map_leaves(collect, tree)
+    walk(collect, tree)
     return found
 
 
@@ -55,6 +58,21 @@ def map_attributes(visit: Visit, holder: Any) -> Any:
     for name, value in visited.items():
         object.__setattr__(twin, name, value)  # also works when frozen
     return twin
+
+
+def map_tensors(change: Callable[[Tensor], Any], tree: Any, open_objects: tuple[int, ...] = ()) -> Any:
+    """Like `map_leaves`, but it also looks inside objects, which may refer back to themselves."""
+
+    def visit(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return change(leaf)
+        if callable(leaf) or isinstance(leaf, (ModuleType, *CONSTANTS)) or id(leaf) in open_objects:
+            return leaf
+        if isinstance(leaf, PackedSequence):
+            return leaf._replace(data=change(leaf.data))
+        return map_attributes(lambda inner: map_tensors(change, inner, (*open_objects, id(leaf))), leaf)
+
+    return map_leaves(visit, tree)
 
 
 def is_plain(node: Any) -> bool:
@@ -101,17 +119,10 @@ def detached(tree: Any, known: Mapping[int, Tensor] | None = None) -> Any:
 
     `known` maps the `id` of a tensor to a safe copy that already exists.
     """
-    return None if tree is None else map_leaves(partial(_detach, known or {}, ()), tree)
-
-
-def _detach(known: Mapping[int, Tensor], open_objects: tuple[int, ...], leaf: Any) -> Any:
-    if isinstance(leaf, Tensor):
-        return known[id(leaf)] if id(leaf) in known else detached_tensor(leaf)
-    if isinstance(leaf, PackedSequence):
-        return leaf._replace(data=_detach(known, open_objects, leaf.data))
-    if callable(leaf) or isinstance(leaf, ModuleType) or id(leaf) in open_objects:  # it may refer back to itself
-        return leaf
-    return map_attributes(partial(_detach, known, (*open_objects, id(leaf))), leaf)
+    copies = known or {}
+    return (
+        None if tree is None else map_tensors(lambda t: copies[id(t)] if id(t) in copies else detached_tensor(t), tree)
+    )
 
 
 def detached_tensor(tensor: Tensor) -> Tensor:

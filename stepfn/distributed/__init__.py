@@ -7,9 +7,9 @@ from typing import Callable
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stepfn.core import internals
-from stepfn.core.errors import StepError
-from stepfn.parts.replicas import Replicas
+from ..core import internals
+from ..core.errors import StepError
+from ..parts.replicas import Replicas
 
 DDP = "DistributedDataParallel"
 FSDP = "FSDPModule"

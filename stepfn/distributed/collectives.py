@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stepfn.core.errors import StepError
+from ..core.errors import StepError
 
 
 def out_of_step(sign: str) -> StepError:

@@ -9,19 +9,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, Callable, ContextManager, Iterator, Mapping
+import threading
+from typing import Any, ContextManager, Iterator, Mapping
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
-from stepfn.body.mean import Mean, at_least_float32
-from stepfn.body.norms import norm_of
-from stepfn.core.errors import StepError
-from stepfn.core.gradients import Gradients, take_gradients
-from stepfn.parts.replicas import Place, Replicas
-
+from ..body.mean import Mean, at_least_float32, share
+from ..body.norms import norm_of
+from ..core.errors import StepError
+from ..core.gradients import Gradients, take_gradients
+from ..parts.replicas import Place, Replicas
 from .collectives import gathered_sum, in_step, out_of_step
 
 # Options under which DDP works through hooks on the parameters, which a step cannot switch off.
@@ -36,6 +35,25 @@ WINDOW_MODULUS = 61
 LARGE = 2**20
 
 
+class _ThisThread(threading.local):
+    in_a_step = False
+
+
+_thread = _ThisThread()
+
+
+class _Bypass:
+    """Stands for a wrapper's `_use_python_reducer`. While that is true, DDP's forward only calls its module."""
+
+    in_its_step = False  # for every thread, since autograd's own recompute the checkpoints
+
+    def __bool__(self) -> bool:
+        return self.in_its_step or _thread.in_a_step
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bool, ()  # a copy of the wrapper belongs to no step
+
+
 class Copies(Replicas):
     why_split = "DDP's ranks average each window's gradient in between"
 
@@ -47,6 +65,9 @@ class Copies(Replicas):
                 raise StepError(f"model= has a DistributedDataParallel with {advice}.")
         if len({wrapper.process_group for wrapper in wrappers}) > 1:
             raise StepError("model= has DDP wrappers over different process groups. Build one step for each group.")
+        for wrapper in wrappers:
+            if not isinstance(wrapper._use_python_reducer, _Bypass):
+                wrapper._use_python_reducer = _Bypass()
         self._wrappers = wrappers
         self._last_window: int | None = None
         self._group = wrappers[0].process_group
@@ -70,28 +91,25 @@ class Copies(Replicas):
             )
 
     def running(self) -> ContextManager[None]:
-        return self._with_forward(_call_module)
+        return self._bypassing(others=True)  # the loss may reach another step's wrapper, such as a discriminator's
 
     def running_manually(self) -> ContextManager[None]:
-        original = DistributedDataParallel.forward
-
-        def forward(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return (_call_module if wrapper in self._wrappers else original)(wrapper, *args, **kwargs)
-
-        return self._with_forward(forward)
+        return self._bypassing(others=False)
 
     @contextlib.contextmanager
-    def _with_forward(self, replacement: Callable[..., Any]) -> Iterator[None]:
+    def _bypassing(self, others: bool) -> Iterator[None]:
         for wrapper in self._wrappers:
             if wrapper.require_forward_param_sync:  # a call outside the step may have armed the reducer
                 wrapper.reducer._reset_state()
                 wrapper.require_forward_param_sync = False
-        # On the class, since the loss may reach a subclass's `super().forward`, or another step's wrapper.
-        forward, DistributedDataParallel.forward = DistributedDataParallel.forward, replacement  # type: ignore[method-assign]
+            wrapper._use_python_reducer.in_its_step = True
+        before, _thread.in_a_step = _thread.in_a_step, others
         try:
             yield
         finally:
-            DistributedDataParallel.forward = forward  # type: ignore[method-assign]
+            _thread.in_a_step = before
+            for wrapper in self._wrappers:
+                wrapper._use_python_reducer.in_its_step = False
 
     def share_buffers(self) -> None:
         for wrapper in self._wrappers:
@@ -118,49 +136,45 @@ class Copies(Replicas):
         dense = [param for param in trained if param not in apart]
         spoilt = bool(buckets) and not norm_of(list(mean.grads.values())).isfinite()
         window, length, has = place.window % WINDOW_MODULUS, place.micro_batches, [p in mean.grads for p in trained]
-        notes = [1.0, spoilt, window, window**2, length, length**2, *has]
+        notes = [1.0, spoilt, window, window**2, length, length**2, *self.votes(), *has]
         flat, views = _packed(mean, dense, notes)
         with in_step():
             dist.all_reduce(flat, group=self._group)
-        weighted, notes_summed = flat[: -len(notes)], flat[-len(notes) :].real
+        means, notes_summed = flat[: -len(notes)], flat[-len(notes) :].real
         total, used = notes_summed[0].clone(), trained
         steady = self._last_window in (place.window, place.window - 1) and all(has) and not buckets
         self._last_window = place.window
-        if flat.is_cpu or not steady:  # reading would wait for an accelerator
-            total, spoilt, *sums = notes_summed.tolist()
-            self._check_agreement(place, *sums[:4])
-            used = [param for param, users in zip(trained, sums[4:]) if users]
-        divisor = torch.where(total > 0, total, 1.0) if isinstance(total, Tensor) else total or 1.0
-        weighted.div_(divisor)
+        if flat.is_cpu or not steady or self.route != self.agreed_route:  # reading would wait for an accelerator
+            items, spoilt, *sums = notes_summed.tolist()
+            total = items if flat.is_cpu else total  # of one type on all ranks, whichever have read it
+            self._check_agreement(place, sums[:2], sums[2:4])
+            self.count_votes(sums[4], sums[5], all_count=flat.is_cpu or bool(buckets))
+            used = [param for param, users in zip(trained, sums[6:]) if users]
+        means.mul_(share(1.0, total))
         grads = {param: _as_gradient(param, view) for param, view in zip(dense, views)}
         if spoilt:  # a hook with a memory, such as PowerSGD, would never recover from it
             grads.update({param: torch.full_like(param, torch.nan) for param in apart})
         elif len(dense) < len(trained):
             alone = [param for param in used if param in self._sparse or param in large]
-            grads.update(self._average_apart(mean.grads, mean.items / divisor, buckets, alone))
-        return Mean(
-            weighted[-1].real.to(at_least_float32(mean.loss).dtype, copy=True), {p: grads[p] for p in used}, total
-        )
+            grads.update(self._average_apart(mean.grads, share(mean.items, total), buckets, alone))
+        return Mean(means[-1].real.to(at_least_float32(mean.loss).dtype, copy=True), {p: grads[p] for p in used}, total)
 
-    def _check_agreement(
-        self, place: Place, windows: float, window_squares: float, lengths: float, squares: float
-    ) -> None:
-        """Numbers are all equal only if the square of their mean is the mean of their squares."""
-        if windows**2 != window_squares * self.size:
+    def _check_agreement(self, place: Place, windows: list[float], lengths: list[float]) -> None:
+        if not self.are_equal(*windows):
             raise StepError(
                 f"This rank has closed {place.window} windows, and another rank has not. Load states from the same "
                 "save on all ranks."
             )
-        if lengths**2 != squares * self.size:
+        if not self.are_equal(*lengths):
             raise out_of_step(f"this window has {place.micro_batches} micro-batches here, and another number elsewhere")
 
-    def _average_apart(self, mine: Gradients, share: Any, buckets: list[Any], alone: list[Tensor]) -> Gradients:
+    def _average_apart(self, mine: Gradients, weight: Any, buckets: list[Any], alone: list[Tensor]) -> Gradients:
         """The gradients that go through a communication hook, which averages, or that are sparse or large."""
         grads: Gradients = {}
         for _, bucket in buckets:
             for param, slot in zip(bucket.parameters(), bucket.gradients()):
                 if param in mine:
-                    slot.copy_(mine[param]).mul_(share * self.size)
+                    slot.copy_(mine[param]).mul_(weight * self.size)
         with in_step():
             futures = [wrapper.reducer._run_comm_hook(bucket) for wrapper, bucket in buckets]
             for future, (_, bucket) in zip(futures, buckets):
@@ -168,7 +182,9 @@ class Copies(Replicas):
                 bucket.set_buffer(result[0] if isinstance(result, list) else result)
                 grads.update({p: _as_gradient(p, slot) for p, slot in zip(bucket.parameters(), bucket.gradients())})
             for param in alone:
-                grads[param] = (_sparse_share if param in self._sparse else _dense_share)(param, mine.get(param), share)
+                grads[param] = (_sparse_share if param in self._sparse else _dense_share)(
+                    param, mine.get(param), weight
+                )
             for work in [dist.all_reduce(grads[param], group=self._group, async_op=True) for param in alone]:
                 work.wait()
         return grads
@@ -179,19 +195,15 @@ def _is_large(param: Tensor) -> bool:
     return plain and param.numel() >= LARGE
 
 
-def _dense_share(param: Tensor, grad: Tensor | None, share: Any) -> Tensor:
-    return torch.zeros_like(param) if grad is None else _as_gradient(param, grad.to_dense()).mul_(share)
+def _dense_share(param: Tensor, grad: Tensor | None, weight: Any) -> Tensor:
+    return torch.zeros_like(param) if grad is None else _as_gradient(param, grad.to_dense()).mul_(weight)
 
 
-def _sparse_share(param: Tensor, grad: Tensor | None, share: Any) -> Tensor:
+def _sparse_share(param: Tensor, grad: Tensor | None, weight: Any) -> Tensor:
     if grad is None:
         return torch.zeros_like(param[:0]).to_sparse(1).sparse_resize_(param.shape, 1, 1)
-    weighted: Tensor = grad * share
-    return weighted if weighted.is_sparse else weighted.to_sparse(1)
-
-
-def _call_module(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-    return wrapper.module(*args, **kwargs)
+    part: Tensor = grad * weight
+    return part if part.is_sparse else part.to_sparse(1)
 
 
 def _hooked_buckets(wrapper: Any, trained: list[Tensor]) -> list[tuple[Any, Any]]:

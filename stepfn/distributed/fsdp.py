@@ -15,13 +15,14 @@ from torch import Tensor
 from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.fsdp import FSDPModule
 
-from stepfn.body.mean import Mean, at_least_float32
-from stepfn.core.counts import Count
-from stepfn.core.errors import StepError
-from stepfn.core.gradients import backward_into, leaves_behind, shielded, take_gradients
-from stepfn.parts.replicas import Place, Replicas
-
+from ..body.mean import Mean, at_least_float32, share, weighted
+from ..core.counts import Count
+from ..core.errors import StepError
+from ..core.gradients import backward_into, leaves_behind, shielded, take_gradients
+from ..parts.replicas import Place, Replicas
 from .collectives import in_step, out_of_step
+
+SUMMED = 4  # the most scalars in one sum
 
 
 class Shards(Replicas):
@@ -71,22 +72,23 @@ class Shards(Replicas):
 
     def differentiate(self, loss: Tensor, items: Count, params: list[Tensor], scale: Tensor | None) -> Mean:
         items, value = float(items), at_least_float32(loss.detach())
-        weighted = value.double() * items if items else value.new_zeros((), dtype=torch.float64)
-        total_loss, total_items = self._sum([weighted, weighted.new_tensor(items)], training=True)
-        total = total_items.item()
-        share = items * self.size / (total or 1.0)
+        mine = weighted(value.double(), items)
+        sums = self._sum([mine, *mine.new_tensor([items, *self.votes()])], training=True)
+        total_loss, (total, votes, squares) = sums[0], sums[1:].tolist()
+        self.count_votes(votes, squares, all_count=True)
+        weight = share(items * self.size, total)
         # A rank with nothing to add still takes part, and its gradient may be NaN even at a weight of 0.
         gathered = [] if items else [getattr(entry, "_unsharded_param", None) for entry in _entries(self._modules)]
         hooks = [
             param.register_hook(torch.zeros_like) for param in gathered if param is not None and param.requires_grad
         ]
         try:
-            self.backward(loss * (share if scale is None else share * scale), params)
+            self.backward(loss * (weight if scale is None else weight * scale), params)
         finally:
             grads = take_gradients(params)
             for hook in hooks:
                 hook.remove()
-        return Mean((total_loss / (total or 1.0)).to(value.dtype), grads, total)
+        return Mean(share(total_loss, total).to(value.dtype), grads, total)
 
     def backward(self, loss: Tensor, params: list[Tensor], **keywords: Any) -> None:
         if keywords.get("inputs") is not None:
@@ -109,13 +111,14 @@ class Shards(Replicas):
 
     def _sum(self, scalars: list[Tensor], training: bool) -> Tensor:
         # With gloo, an all-reduce cannot be mistaken for a peer's all-gather of weights.
-        values = torch.stack([*scalars, scalars[0].new_tensor(training)]).double()
+        padding = [0] * (SUMMED - len(scalars))  # so that it does not abort on meeting one of another kind either
+        values = torch.stack([*scalars, *scalars[0].new_tensor([*padding, training])]).double()
         with in_step():
             for group in self._groups:
                 dist.all_reduce(values, group=group)
         if values[-1] != training * self.size:
             raise out_of_step("some are training while others are in mean_loss")
-        return values[:-1]
+        return values[: len(scalars)]
 
     def _abandon_pass(self) -> None:
         """Undo what FSDP remembers of a forward or backward pass that raised."""

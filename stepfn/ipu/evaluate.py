@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
-from stepfn.backends.graphcore import Ipu
-from stepfn.core.batches import Batch
-from stepfn.core.counts import CountFn, count_items
-from stepfn.parts.losses import Forward
-from stepfn.steps.compilation import CompileMode
-from stepfn.steps.evaluate import EvalOutput
-
+from ..backends.graphcore import Ipu
+from ..core.batches import Batch
+from ..core.counts import CountFn, count_items
+from ..parts.losses import Forward
+from ..steps.compilation import CompileMode
+from ..steps.evaluate import EvalOutput
 from .graph import join
 from .inputs import cut
 from .lifecycle import IpuStep
@@ -21,11 +19,9 @@ from .refusals import check_settings
 class IpuEvalStep(IpuStep):
     """Call it with one batch. Built by `make_eval_step`."""
 
-    def __init__(
-        self, forward: Forward, count_fn: CountFn | None, backend: Ipu, precision: str, compile: CompileMode
-    ) -> None:
-        check_settings(forward.model, precision, compile)
-        super().__init__(dataclasses.replace(forward, precision=precision), backend, compile, accumulate=None)
+    def __init__(self, forward: Forward, count_fn: CountFn | None, backend: Ipu, compile: CompileMode) -> None:
+        check_settings(forward.model, forward.precision, compile)
+        super().__init__(forward, backend, compile, accumulate=None)
         self._count_fn = count_fn
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> EvalOutput:

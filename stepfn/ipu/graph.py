@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, Sequence
 import torch
 from torch import Tensor, nn
 
-from stepfn.core.batches import Batch
-from stepfn.parts.losses import Forward
-
+from ..body.mean import share, weighted
+from ..core.batches import Batch
+from ..parts.losses import Forward
 from . import host
 from .inputs import Shard, tensors_of, with_tensors
 from .refusals import check_derivatives
@@ -60,8 +60,8 @@ class Graph(nn.Module):
 
 def pack(shards: Sequence[Shard]) -> list[Tensor]:
     """The graph's inputs. The device takes a plain mean of gradients, so the weights have a mean of 1."""
-    total = sum(shard.items for shard in shards) or 1
-    weights = torch.tensor([shard.items * len(shards) / total for shard in shards], dtype=torch.float32)
+    total = sum(shard.items for shard in shards)
+    weights = torch.tensor([share(shard.items * len(shards), total) for shard in shards], dtype=torch.float32)
     return [weights, *(torch.stack(column) for column in zip(*(shard.tensors for shard in shards)))]
 
 
@@ -72,10 +72,7 @@ def unpack(outputs: Sequence[Tensor], trace: Trace) -> list[Result]:
 
 
 def mean_of(losses: Sequence[Tensor], counts: Sequence[float]) -> Tensor:
-    """A count of 0 adds nothing, even if its loss is NaN."""
-    total = sum(counts)
-    terms = [loss.float() * (count / total) for loss, count in zip(losses, counts) if count]
-    return sum(terms, torch.zeros((), dtype=torch.float32))
+    return torch.stack([weighted(loss.float(), share(count, sum(counts))) for loss, count in zip(losses, counts)]).sum()
 
 
 def join(results: Sequence[Result], shards: Sequence[Shard], trace: Trace) -> tuple[Tensor, Any]:

@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
-import enum
-import numbers
 from collections import OrderedDict
-from types import ModuleType, SimpleNamespace
-from typing import Any, Callable, Dict, Iterable, Iterator, Mapping, NamedTuple
+from types import SimpleNamespace
+from typing import Any, Dict, Iterable, Iterator, Mapping, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from stepfn.core.batches import Batch, is_movable
-from stepfn.core.counts import CountFn, count_items, first_dimensions
-from stepfn.core.errors import StepError
-from stepfn.core.trees import map_attributes, map_leaves
-
+from ..body.mean import share
+from ..core.batches import Batch, is_movable
+from ..core.counts import CountFn, count_items, first_dimensions
+from ..core.errors import StepError
+from ..core.trees import CONSTANTS, leaves_of, map_tensors
 from .refusals import refusal
 
 Outline = Dict[str, str]
 
-CONSTANTS = (type(None), numbers.Number, str, bytes, enum.Enum, torch.dtype, torch.device)
 INT32 = torch.iinfo(torch.int32)
 
 
@@ -33,28 +30,8 @@ class Shard(NamedTuple):
     items: float
 
 
-def map_tensors(change: Callable[[Tensor], Any], tree: Any, open_objects: tuple[int, ...] = ()) -> Any:
-    def visit(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return change(leaf)
-        if callable(leaf) or isinstance(leaf, (ModuleType, *CONSTANTS)) or id(leaf) in open_objects:
-            return leaf
-        if isinstance(leaf, PackedSequence):
-            return leaf._replace(data=change(leaf.data))
-        return map_attributes(lambda inner: map_tensors(change, inner, (*open_objects, id(leaf))), leaf)
-
-    return map_leaves(visit, tree)
-
-
 def tensors_of(tree: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-
-    def collect(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(collect, tree)
-    return found
+    return leaves_of(tree, map_tensors)
 
 
 def with_tensors(tree: Any, tensors: Iterable[Tensor]) -> Any:
@@ -94,8 +71,8 @@ def cut(batch: Batch, count: float, count_fn: CountFn | None, replicas: int) -> 
             f"have {sizes} rows. Use one batch size that {replicas} divides, and keep other tensors in model buffers."
         )
     parts = [[item.chunk(replicas)[index] if item.ndim else item for item in tensors] for index in range(replicas)]
-    shares = [float(count_items(count_fn, with_tensors(batch, part)) or 0) for part in parts]
-    return [Shard(part, count * share / (sum(shares) or 1)) for part, share in zip(parts, shares)]
+    counts = [float(count_items(count_fn, with_tensors(batch, part)) or 0) for part in parts]
+    return [Shard(part, share(count * items, sum(counts))) for part, items in zip(parts, counts)]
 
 
 def _describe(node: Any, place: str) -> Iterator[tuple[str, str]]:

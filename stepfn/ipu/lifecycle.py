@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import time
 import weakref
 from typing import Any, Callable
 
-from stepfn.backends.graphcore import Ipu
-from stepfn.core.batches import Batch
-from stepfn.parts.losses import Forward
-from stepfn.steps.base import Step
-from stepfn.steps.compilation import CompileMode
-
+from ..backends.graphcore import Ipu
+from ..core.batches import Batch
+from ..parts.losses import Forward
+from ..parts.report import Report
+from ..steps.base import Step
+from ..steps.compilation import CompileMode
 from .inputs import Outline, Shard, check_outline, outline_of, snapshot, with_tensors
 from .mirror import Mirror
 from .options import step_options
@@ -32,20 +31,15 @@ class IpuStep(Step):
         self._outline: Outline | None = None
         self._program: Program | None = None
         self._close_program: Callable[[], Any] = lambda: None
-        self._compiles: list[str] = []
-
-    def explain(self) -> str:
-        """Where the step runs, and what PopTorch has compiled."""
-        return "\n".join([repr(self), *self._compiles])
+        self._report = Report(quiet=True)  # PopTorch shows its own progress
 
     def close(self) -> None:
         """Free the device, and give the model its final weights and its classes back."""
         super().close()
         self._release()
 
-    def __repr__(self) -> str:
-        status = "closed" if self._closed else "compiles at the next call" if self._program is None else "compiled"
-        return f"{type(self).__name__}({self._settings}): {status}"
+    def _status(self) -> list[str]:
+        return ["compiles at the next call" if self._program is None else "compiled", *self._report.lines()]
 
     def _take(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Batch, Outline]:
         outline = outline_of(Batch(args, kwargs))
@@ -54,15 +48,14 @@ class IpuStep(Step):
         return snapshot(Batch(args, kwargs), self._forward.precision), outline
 
     def _compile(self, batch: Batch, shard: Shard, outline: Outline, mirror: Mirror | None) -> Program:
-        start = time.perf_counter()
         program = Program(self._poptorch, self._options, self._forward, with_tensors(batch, shard.tensors), mirror)
-        program.compile([shard] * self._shards_per_run)
+        cause = "a state was loaded" if self._report.compiled else None
+        with self._report.compiling("the whole step with PopTorch", cause):
+            program.compile([shard] * self._shards_per_run)
         # An executor that is collected unclosed takes its training with it.
         finalizer = weakref.finalize(self, program.close)
         finalizer.atexit = False
         self._program, self._outline, self._close_program = program, outline, finalizer
-        cause = "; recompiled because a state was loaded" if self._compiles else ""
-        self._compiles.append(f"Compiled the whole step with PopTorch in {time.perf_counter() - start:.1f} s{cause}")
         return program
 
     def _release(self) -> None:

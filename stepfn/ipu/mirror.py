@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stepfn.core.errors import StepError
-
+from ..core.errors import StepError
 from . import host
 from .refusals import refusal
 

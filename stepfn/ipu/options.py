@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from stepfn.core.errors import StepError, bad_argument
+from ..core.errors import StepError, bad_argument
 
 
 def step_options(poptorch: Any, given: Any, accumulate: int | None) -> Any:

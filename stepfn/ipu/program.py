@@ -10,11 +10,10 @@ from typing import Any, Sequence
 
 import torch
 
-from stepfn.core.batches import Batch
-from stepfn.core.errors import StepError
-from stepfn.parts.losses import Forward
-from stepfn.steps.base import eval_mode
-
+from ..core.batches import Batch
+from ..core.errors import StepError
+from ..parts.losses import Forward
+from ..steps.base import eval_mode
 from . import host
 from .graph import Graph, Result, pack, unpack
 from .inputs import Shard

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator, Sequence
+from typing import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from stepfn.core.errors import StepError, check_choice
-from stepfn.parts.optimizers import owned_parameters
-from stepfn.parts.recipe import Recipe
-
+from ..core.errors import StepError
+from ..core.gradients import history
+from ..parts.optimizers import owned_parameters
+from ..parts.recipe import Recipe
 from . import host
 
 NO_HOST_GRADIENTS = "the device computes and applies the gradients without showing them to the host"
@@ -21,7 +21,6 @@ def refusal(what: str, reason: str, fix: str) -> StepError:
 
 
 def check_settings(model: nn.Module, precision: str, compile: object) -> None:
-    check_choice("precision", precision, ("fp32", "bf16", "fp16"))
     if precision == "bf16":
         raise refusal('precision="bf16"', "the IPU has no bfloat16", 'Use "fp32" or "fp16"')
     if compile is False:
@@ -63,7 +62,7 @@ def check_arguments(tensors: Sequence[Tensor], model: nn.Module) -> None:
     live = [tensor for tensor in tensors if host.peek(tensor, "requires_grad")]
     if not live:
         return
-    behind = (getattr(node, "variable", None) for tensor in live for node in _history(tensor))
+    behind = (getattr(node, "variable", None) for node in history(live))
     sources = {*map(id, live), *map(id, behind)}
     for name, param in model.named_parameters():
         if id(param) in sources:
@@ -72,21 +71,11 @@ def check_arguments(tensors: Sequence[Tensor], model: nn.Module) -> None:
 
 
 def check_derivatives(loss: Tensor) -> None:
-    for node in _history(loss):
+    for node in history([loss]):
         if isinstance(node, torch.autograd.function.BackwardCFunction):
             reason = "the device differentiates its forward, and never runs its backward"
             fix = "Write it with tensor operations and `detach`"
             raise refusal(f"The autograd.Function behind {type(node).__name__}", reason, fix)
-
-
-def _history(tensor: Tensor) -> Iterator[Any]:
-    nodes, seen = [tensor.grad_fn], set()
-    for node in nodes:
-        if node is None or node in seen:
-            continue
-        yield node
-        seen.add(node)
-        nodes.extend(earlier for earlier, _ in node.next_functions)
 
 
 def _checked_dtype(name: str, tensor: Tensor) -> torch.dtype:

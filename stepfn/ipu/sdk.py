@@ -9,7 +9,7 @@ from typing import Any, Iterator
 
 import torch
 
-from stepfn.core.errors import StepError
+from ..core.errors import StepError
 
 ADVICE = {
     "Multiple independent losses": (

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import copy
+import random
 from typing import Any, Mapping, NamedTuple
 
-import torch
 from torch import Tensor
 
-from stepfn.core.batches import Batch
-from stepfn.core.errors import misfit, require_keys
-from stepfn.core.trees import is_plain
-
+from ..core.batches import Batch
+from ..core.errors import misfit, require_keys
+from ..core.trees import is_plain
+from ..parts.streams import check_streams
 from .inputs import Outline, Shard
 from .mirror import has_moments
 
@@ -62,7 +62,4 @@ def _check_entry(entry: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
         matters = key != "accumulate" or entry["window"]
         if matters and entry["settings"][key] != value:
             raise misfit(f"it was saved with {key}={entry['settings'][key]!r}, and this step has {value!r}")
-    try:
-        torch.Generator().set_state(entry["host_random"])
-    except (RuntimeError, TypeError) as error:
-        raise misfit(f"its random state is damaged ({error})") from error
+    check_streams(entry["host_random"], random.getstate())

@@ -9,18 +9,17 @@ from typing import Any, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from stepfn.backends.graphcore import Ipu
-from stepfn.core.batches import Batch
-from stepfn.core.counts import weight_of
-from stepfn.core.errors import StepError
-from stepfn.parts.hooks import HookEvent, emit
-from stepfn.parts.optimizers import advance, check_ownership, owned_parameters
-from stepfn.parts.recipe import Recipe
-from stepfn.state.checkpoint import check_objects, load_objects, objects_state
-from stepfn.steps.base import warn_of_dropped
-from stepfn.steps.compilation import CompileMode
-from stepfn.steps.train import StepOutput
-
+from ..backends.graphcore import Ipu
+from ..core.batches import Batch
+from ..core.counts import weight_of
+from ..core.errors import StepError
+from ..parts.hooks import HookEvent, emit
+from ..parts.optimizers import advance, check_ownership, owned_parameters
+from ..parts.recipe import Recipe
+from ..state.checkpoint import check_objects, load_objects, objects_state
+from ..steps.base import warn_of_dropped
+from ..steps.compilation import CompileMode
+from ..steps.train import StepOutput
 from .graph import join, mean_of
 from .inputs import Outline, Shard, cut, tensors_of
 from .lifecycle import IpuStep
@@ -36,14 +35,11 @@ class IpuTrainStep(IpuStep):
     A call that raises before the device has run leaves the open window as it was.
     """
 
-    def __init__(
-        self, recipe: Recipe, backend: Ipu, precision: str, skip_nonfinite: object, compile: CompileMode
-    ) -> None:
-        check_settings(recipe.forward.model, precision, compile)
+    def __init__(self, recipe: Recipe, backend: Ipu, skip_nonfinite: object, compile: CompileMode) -> None:
+        check_settings(recipe.forward.model, recipe.forward.precision, compile)
         check_recipe(recipe, skip_nonfinite)
-        policy = recipe.policy
-        super().__init__(dataclasses.replace(recipe.forward, precision=precision), backend, compile, policy.accumulate)
-        fp16 = precision == "fp16"
+        policy, fp16 = recipe.policy, recipe.forward.precision == "fp16"
+        super().__init__(recipe.forward, backend, compile, policy.accumulate)
         self._mirror = Mirror(self._poptorch, recipe.optimizers[0], policy.clip_norm, fp16, self._shards_per_run)
         check_gradient_flow(recipe)
         self._recipe = recipe

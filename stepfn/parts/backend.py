@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import abc
 import contextlib
 from functools import partial
-from typing import Any, Callable, ContextManager, List, Protocol, Sequence
+from typing import Any, Callable, ContextManager, List, NamedTuple, Protocol, Sequence
 
 import torch
 from torch import Tensor, fx, nn
 from torch.optim import Optimizer
 
-from stepfn.core.batches import Batch, place
-from stepfn.core.devices import move
-
+from ..body.close import Outcome
+from ..body.norms import Policy
+from ..core.batches import Batch, place
+from ..core.devices import move
 from .replicas import Replicas
+from .report import Report
 
 Compiled = Callable[[List[Any]], Sequence[Any]]
 # Waits for what of a compile still runs in the background.
@@ -37,7 +38,17 @@ class GraphCompiler(Protocol):
         """A small host tensor on the device, without waiting for it."""
 
 
-class Backend(abc.ABC):
+class TunedCompiler(GraphCompiler, Protocol):
+    def tensorwise(self, policy: Policy, layout: Any, state: Any) -> Callable[[], Callable[[Any], Outcome]]:
+        """Start to compile an update that calls a kernel for each tensor. The result waits for it."""
+
+
+class Compilers(NamedTuple):
+    plain: GraphCompiler
+    tuned: TunedCompiler | None
+
+
+class Backend:
     device: torch.device
 
     @property
@@ -63,6 +74,10 @@ class Backend(abc.ABC):
         """For a device that must not be read even when eager: what runs a traced update, which skips by itself."""
         return None
 
+    def tuned_compiler(self, report: Report) -> TunedCompiler | None:
+        """One that makes faster code than `graph_compiler`'s. If it raises, the step does without."""
+        return None
+
     def random_state(self) -> Any:
         """The state of the device's own random stream, if it has one."""
         return None if self.device.type == "cpu" else getattr(torch, self.device.type).get_rng_state(self.device)
@@ -70,10 +85,9 @@ class Backend(abc.ABC):
     def set_random_state(self, state: Any) -> None:
         getattr(torch, self.device.type).set_rng_state(state, self.device)
 
-    @abc.abstractmethod
     def barrier(self) -> None:
-        """End a call's work on the device, without waiting for it."""
+        """End a call's work on a lazy device, without waiting for it."""
 
-    @abc.abstractmethod
     def graph_compiler(self) -> GraphCompiler:
         """What turns a traced graph into something to run. Raises if this machine has nothing that can."""
+        raise NotImplementedError(f"the {self.name} backend has no graph compiler")

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stepfn.body.close import Policy
-from stepfn.body.mean import Mean
-from stepfn.body.norms import clip_, global_norm, is_nonfinite
-from stepfn.core import internals
-from stepfn.core.errors import StepError
-from stepfn.core.gradients import Gradients, lent, take_gradients
+from ..body.mean import Mean
+from ..body.norms import Policy, Verdict, clip_, judge
+from ..core import internals
+from ..core.errors import StepError
+from ..core.gradients import Gradients, lent, take_gradients
+from .optimizers import inner_optimizers
 
 BY_HAND = "Use make_manual_step, which leaves the order of passes to you."
 
@@ -42,11 +42,12 @@ class ClosureDriver:
         replay: Callable[[], Mean],
         edited: bool,
         grads: Gradients,
-        skipped: Tensor | None,
+        verdict: Verdict,
     ) -> Tensor | None:
         """An `Optimize`, once the first four arguments are bound. `edited`: a hook or a rule changed the gradients."""
-        if skipped is not None and skipped:
+        if verdict.skipped:
             return None
+        clip_(grads.values(), verdict)
         saved = _Saved(self._optimizer, params) if self._evaluates_again or self._first_step else None
         given, stamp = dict(grads), internals.edit_stamp([*params, *grads.values()])
         calls = 0
@@ -91,20 +92,17 @@ class ClosureDriver:
                 f"again, which would lose the edit. {BY_HAND}"
             )
         mean = replay()
-        grads = list(mean.grads.values())
-        norm = global_norm(grads)
-        if self._policy.skip_nonfinite and is_nonfinite(norm):
+        verdict = judge(list(mean.grads.values()), self._policy)
+        if verdict.skipped:
             raise _NonFinite
-        if self._policy.clip_norm is not None:
-            clip_(grads, norm, self._policy.clip_norm)
+        clip_(mean.grads.values(), verdict)
         return mean
 
 
 class _Saved:
     def __init__(self, optimizer: Optimizer, params: list[Tensor]) -> None:
         self._weights = [(param, param.detach().clone()) for param in params]
-        wrapped = [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
-        states = {id(item.state): item.state for item in (optimizer, *wrapped)}
+        states = {id(item.state): item.state for item in (optimizer, *inner_optimizers(optimizer).values())}
         same: dict[int, Any] = {id(param): param for param in params}
         self._states = [(state, copy.deepcopy(dict(state), same)) for state in states.values()]
 

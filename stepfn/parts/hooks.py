@@ -7,7 +7,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 
 from torch import Tensor, nn
 
-from stepfn.core.errors import check_callable, one_or_many
+from ..core.errors import check_callable, one_or_many
 
 
 @dataclasses.dataclass(frozen=True)

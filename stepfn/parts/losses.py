@@ -1,20 +1,22 @@
-"""Calling the user's loss, and making sense of what it returns."""
+"""Calling the user's loss under autocast, and making sense of what it returns."""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Callable, Mapping
+import warnings
+from typing import Any, Callable, Literal, Mapping
 
 import torch
 from torch import Tensor, nn
 
-from stepfn.core.errors import StepError, bad_argument, check_callable
-
-from .precision import autocast_dtype
+from ..core import internals
+from ..core.errors import StepError, bad_argument, check_callable
 
 LossFn = Callable[..., Any]
 
 CRITERION_MODULES = {"torch.nn.modules.loss", "torch.nn.functional"}
+Precision = Literal["fp32", "bf16", "fp16"]
+AUTOCAST_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,10 +39,6 @@ class Forward:
         if self.loss_fn is None:
             return self.model(*args, **kwargs)
         return self.loss_fn(self.model, *args, **kwargs)
-
-
-def make_forward(model: nn.Module, loss_fn: LossFn | None, precision: str, device: torch.device) -> Forward:
-    return Forward(model, loss_fn, device.type, precision, autocast_dtype(precision, device))
 
 
 def check_model_and_loss(model: object, loss_fn: object) -> None:
@@ -84,3 +82,34 @@ def split_result(result: Any) -> tuple[Tensor, Any]:
             "if this is the model's output, pass a loss_fn."
         )
     return (loss.reshape(()) if loss.ndim else loss), aux
+
+
+def autocast_dtype(precision: str, device: torch.device) -> torch.dtype | None:
+    dtype = AUTOCAST_DTYPES[precision]
+    if dtype is not None and not _autocast_works(device, dtype):
+        raise StepError(
+            f"precision={precision!r} is not available on {device} with torch {torch.__version__}. "
+            'Use precision="fp32".'
+        )
+    return dtype
+
+
+def refuse_outer_autocast() -> None:
+    # It would cover backward and the update too, and keep casts of weights that have since changed.
+    if internals.any_autocast_enabled():
+        raise StepError(
+            'The step was called inside torch.autocast. Remove that block and build the step with precision="bf16" '
+            'or "fp16".'
+        )
+
+
+def _autocast_works(device: torch.device, dtype: torch.dtype) -> bool:
+    # Where it cannot, torch raises, or warns and switches autocast off.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            with torch.autocast(device.type, dtype), torch.no_grad():
+                one = torch.ones(1, 1, dtype=torch.float32, device=device)
+                return (one @ one).dtype == dtype
+        except RuntimeError:
+            return False

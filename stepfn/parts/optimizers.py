@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from stepfn.core import internals
-from stepfn.core.errors import StepError, bad_argument, one_or_many
-from stepfn.core.gradients import Gradients
-
+from ..body.norms import Verdict, clip_
+from ..core import internals
+from ..core.errors import StepError, bad_argument, one_or_many
+from ..core.gradients import Gradients, lent
 from .replicas import Replicas
 
 
@@ -85,16 +85,17 @@ def check_schedulers(scheduler: Any, optimizers: Sequence[Optimizer]) -> tuple[L
     return schedulers
 
 
-def step_eagerly(optimizers: Sequence[Optimizer], grads: Gradients, skipped: Tensor | None) -> None:
-    if skipped is None or not skipped:
-        for param, grad in grads.items():
-            param.grad = grad
-        try:
+def inner_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
+    """Those inside a wrapper such as SAM's."""
+    return {name: value for name, value in vars(optimizer).items() if isinstance(value, Optimizer)}
+
+
+def step_eagerly(optimizers: Sequence[Optimizer], grads: Gradients, verdict: Verdict) -> None:
+    if not verdict.skipped:
+        clip_(grads.values(), verdict)
+        with lent(grads, list(grads)):
             for optimizer in optimizers:
                 optimizer.step()
-        finally:
-            for param in grads:
-                param.grad = None
 
 
 def advance(schedulers: Sequence[LRScheduler]) -> None:

@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from stepfn.body.close import Outcome, Policy
-from stepfn.body.mean import Mean
-from stepfn.body.rules import GradRule
-from stepfn.core import buffers
-from stepfn.core.batches import Batch
-from stepfn.core.counts import Count, CountFn
-from stepfn.core.gradients import Gradients
-
+from ..body.close import Outcome
+from ..body.mean import Mean
+from ..body.norms import Policy
+from ..body.rules import GradRule
+from ..core import buffers
+from ..core.batches import Batch
+from ..core.counts import Count, CountFn
+from ..core.gradients import Gradients
 from .hooks import HookLists
 from .losses import Forward
 from .streams import Streams

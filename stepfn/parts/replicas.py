@@ -6,11 +6,13 @@ import abc
 import contextlib
 from typing import Any, ContextManager, Mapping, NamedTuple
 
+import torch
 from torch import Tensor
 
-from stepfn.body.mean import Mean
-from stepfn.core.counts import Count, is_zero_on_host
-from stepfn.core.gradients import backward_into, gradients_of
+from ..body.mean import Mean
+from ..core.counts import Count, is_zero_on_host
+from ..core.errors import StepError
+from ..core.gradients import backward_into, gradients_of
 
 
 class Place(NamedTuple):
@@ -26,6 +28,8 @@ class Replicas(abc.ABC):
     why_split: str  # why backward and the update are not one graph
     loss_obstacle: str | None = None  # why the loss cannot be captured
     sharded = False
+    route = 0  # how this rank means to update, as `Plan.update_route` has it. Each reduction carries `votes` on it.
+    agreed_route = 0  # the one that all ranks meant at the latest count, or else 0
 
     @abc.abstractmethod
     def sum_(self, tensors: list[Tensor]) -> None:
@@ -38,6 +42,29 @@ class Replicas(abc.ABC):
     @abc.abstractmethod
     def average(self, mean: Mean, params: list[Tensor], place: Place) -> Mean:
         """The count-weighted mean of all replicas' windows."""
+
+    def votes(self) -> list[float]:
+        return [self.route, self.route**2]
+
+    def count_votes(self, total: float, squares: float, all_count: bool) -> None:
+        """Where reading waits for the device, a rank counts only while its route is not the agreed one."""
+        unanimous = self.are_equal(total, squares)
+        if self.agreed_route and not (unanimous or all_count):
+            raise StepError(
+                "This rank can no longer make the update as the others do, so their weights would drift apart; "
+                "`explain()` says why. Give every rank's optimizer the same hooks, or pass compile=False."
+            )
+        self.agreed_route = self.route if unanimous else 0
+
+    def all_have(self, number: int, device: torch.device) -> bool:
+        """A collective of its own."""
+        sums = [torch.tensor(float(number**power), device=device) for power in (1, 2)]
+        self.sum_(sums)
+        return self.are_equal(*map(float, sums))
+
+    def are_equal(self, total: float, squares: float) -> bool:
+        """The ranks' numbers are all equal only if the square of their mean is the mean of their squares."""
+        return total**2 == squares * self.size
 
     def running(self) -> ContextManager[None]:
         """Around forward and backward passes."""

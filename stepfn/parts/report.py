@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import logging
 import threading
 import time
@@ -12,19 +11,15 @@ from typing import Iterator
 logger = logging.getLogger("stepfn")
 
 SECONDS_BEFORE_NOTICE = 3.0
-NEVER = 2**30
+_notice = threading.Lock()  # taken by the first slow compile in the process, and kept
 
 
 class Report:
     def __init__(self, quiet: bool = False) -> None:
+        self._quiet = quiet
         self._log = (lambda *_: None) if quiet else logger.log
         self.compiled: list[str] = []
         self._declined: dict[str, str] = {}
-        self._remarks: dict[str, None] = {}
-        self._busy = False
-
-    def remark(self, text: str) -> None:
-        self._remarks[text] = None
 
     def decline(self, part: str, reason: str) -> None:
         """Say that `part` runs eagerly, once for each reason."""
@@ -43,7 +38,7 @@ class Report:
 
     def lines(self) -> list[str]:
         declined = [f"Not compiled: {part}, because {reason}" for reason, part in self._declined.items()]
-        return [*self.compiled, *declined, *self._remarks]
+        return [*self.compiled, *declined]
 
     def summary(self) -> str:
         if not self.compiled:
@@ -53,18 +48,15 @@ class Report:
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
         """Around any part of compiling."""
-        # A warning, since Python shows nothing lower until logging is configured.
-        message = "stepfn is compiling. This is not a hang; later calls reuse the result."
-        timer = threading.Timer(SECONDS_BEFORE_NOTICE, self._log, [logging.WARNING, message])
-        was_busy, self._busy = self._busy, True
-        if not was_busy:
+        timer = threading.Timer(SECONDS_BEFORE_NOTICE, _give_notice)
+        if not self._quiet:
             timer.start()
-        thresholds = gc.get_threshold()
-        gc.set_threshold(*thresholds[:2], NEVER)  # each full collection would walk all of torch's objects
         try:
             yield
         finally:
-            if thresholds[2] != NEVER:  # or it is another compile's to put back
-                gc.set_threshold(*thresholds)
             timer.cancel()
-            self._busy = was_busy
+
+
+def _give_notice() -> None:
+    if _notice.acquire(blocking=False):  # a warning, since Python shows nothing lower until logging is configured
+        logger.warning("stepfn is compiling, as it does once for each step. This is not a hang.")

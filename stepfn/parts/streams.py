@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stepfn.core.errors import misfit, require_keys
-
+from ..core.errors import misfit, require_keys
 from .backend import Backend
 
 
@@ -45,11 +44,14 @@ def decode_streams(saved: Any, same_device: bool) -> Streams:
     """Raises if they are damaged. Another kind of device has a stream of its own, which is left alone."""
     require_keys(saved, Streams._fields, "The state's random streams")
     host, device, python, numpy = (saved[key] for key in Streams._fields)
+    check_streams(host, python)
+    device = device.cpu() if isinstance(device, Tensor) else device
+    return Streams(host.cpu(), device if same_device else None, python, numpy)
+
+
+def check_streams(host: Any, python: Any) -> None:
     try:
-        host = host.cpu()
-        torch.Generator().set_state(host)
+        torch.Generator().set_state(host.cpu())
         random.Random().setstate(python)
     except (AttributeError, RuntimeError, TypeError, ValueError) as error:
         raise misfit(f"its random state is damaged ({error})") from error
-    device = device.cpu() if isinstance(device, Tensor) else device
-    return Streams(host, device if same_device else None, python, numpy)

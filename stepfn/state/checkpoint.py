@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stepfn.core.errors import StepError, misfit, require_keys
-from stepfn.distributed import plain_names, plain_parameters, share_of
-from stepfn.parts.recipe import Recipe
+from ..core.errors import StepError, misfit, require_keys
+from ..distributed import plain_names, plain_parameters, share_of
+from ..parts.optimizers import inner_optimizers
+from ..parts.recipe import Recipe
 
 FORMAT = 1
 
@@ -118,7 +119,7 @@ def _load_optimizers(recipe: Recipe, state: Mapping[str, Any]) -> None:
 
 def _optimizer_state(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, Any]:
     state, share = _own_method(optimizer, "state_dict")(), share_of(optimizer)
-    kind = " around ".join(type(item).__name__ for item in (optimizer, *_inside(optimizer).values()))
+    kind = " around ".join(type(item).__name__ for item in (optimizer, *inner_optimizers(optimizer).values()))
     return {
         "class": f"{kind}, {share}" if share else kind,
         "parameters": [[names[id(param)] for param in group["params"]] for group in optimizer.param_groups],
@@ -139,11 +140,7 @@ def _entries(optimizer_state: Mapping[str, Any]) -> int:
 
 def _wrapped(optimizer: Optimizer) -> dict[str, Optimizer]:
     """Optimizers inside a wrapper such as SAM's, whose moments its own state dict may leave out."""
-    return {name: inner for name, inner in _inside(optimizer).items() if inner.state is not optimizer.state}
-
-
-def _inside(optimizer: Optimizer) -> dict[str, Optimizer]:
-    return {name: value for name, value in vars(optimizer).items() if isinstance(value, Optimizer)}
+    return {name: inner for name, inner in inner_optimizers(optimizer).items() if inner.state is not optimizer.state}
 
 
 def _check_model(ours: Mapping[str, Any], theirs: Any) -> None:

@@ -8,17 +8,17 @@ from typing import Any, Mapping, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from stepfn.body.health import Health, LossScale
-from stepfn.body.mean import Mean
-from stepfn.core import buffers
-from stepfn.core.batches import Batch
-from stepfn.core.errors import StepError, misfit, require_keys
-from stepfn.core.trees import is_plain, map_leaves
-from stepfn.distributed import plain_names, plain_parameters
-from stepfn.parts.backend import Backend
-from stepfn.parts.recipe import Recipe, Recorded, Window
-from stepfn.parts.replicas import Replicas
-from stepfn.parts.streams import Streams, decode_streams, encode_streams
+from ..body.health import Health, LossScale
+from ..body.mean import Mean
+from ..core import buffers
+from ..core.batches import Batch
+from ..core.errors import StepError, misfit, require_keys
+from ..core.trees import is_plain, map_leaves
+from ..distributed import plain_names, plain_parameters
+from ..parts.backend import Backend
+from ..parts.recipe import Recipe, Recorded, Window
+from ..parts.replicas import Replicas
+from ..parts.streams import Streams, decode_streams, encode_streams
 
 KEYS = ("calls", "windows", "health", "random", "backend", "rank", "window")
 WINDOW_KEYS = ("settings", "micro_batches", "loss", "items", "last_loss", "grads", "buffers", "recorded")

@@ -16,10 +16,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stepfn.core.errors import misfit, require_keys
-from stepfn.core.shards import is_sharded
-from stepfn.distributed.collectives import in_step
-
+from ..core.errors import misfit, require_keys
+from ..core.shards import is_sharded
+from ..distributed.collectives import in_step
 from .checkpoint import check_format
 
 SECTIONS = ("model", "moments", "grads")

@@ -8,24 +8,25 @@ from typing import Iterator, TypeVar
 
 from torch import nn
 
-from stepfn.core import internals
-from stepfn.core.errors import StepError
-from stepfn.distributed import replicas_of
-from stepfn.parts.backend import Backend
-from stepfn.parts.losses import Forward
-from stepfn.parts.precision import refuse_outer_autocast
-
+from ..core import internals
+from ..core.errors import StepError
+from ..distributed import replicas_of
+from ..parts.backend import Backend
+from ..parts.losses import Forward, refuse_outer_autocast
+from ..parts.recipe import Recipe
 from .compilation import Compilation, CompileMode
 
 Self = TypeVar("Self", bound="Step")
 
 
 class Step:
-    def __init__(self, forward: Forward, backend: Backend, compile: CompileMode, details: str = "") -> None:
+    def __init__(
+        self, forward: Forward, backend: Backend, compile: CompileMode, details: str = "", recipe: Recipe | None = None
+    ) -> None:
         self._backend = backend
         self._place = backend.batch_placer()
         self._ranks = replicas_of(forward.model) or backend.replicas()
-        self._compilation = Compilation(compile, forward, backend, self._ranks)
+        self._compilation = Compilation(compile, forward, backend, self._ranks, recipe)
         details += "" if self._ranks is None else f", ranks={self._ranks.size}"
         self._settings = (
             f"backend={backend.name}, device={backend.device}, precision={forward.precision}{details}, "
@@ -35,8 +36,8 @@ class Step:
         self._closed = False
 
     def explain(self) -> str:
-        """Where the step runs, what is compiled, what is not and why, and what caused each compile."""
-        return "\n".join([repr(self), *self._compilation.report.lines()])
+        """Where the step runs, its plan, what is compiled, what is not and why, and what caused each compile."""
+        return "\n".join([repr(self), *self._status()[1:]])
 
     def close(self) -> None:
         """Free the compiled graphs. The step cannot be called afterwards."""
@@ -44,13 +45,17 @@ class Step:
         self._compilation.release()
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._settings}): {'closed' if self._closed else self._compilation.status()}"
+        return f"{type(self).__name__}({self._settings}): {'closed' if self._closed else self._status()[0]}"
 
     def __enter__(self: Self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _status(self) -> list[str]:
+        """A few words, and then the details."""
+        return self._compilation.status()
 
     def _check_usable(self) -> None:
         if self._closed:

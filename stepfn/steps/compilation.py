@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, Union
+import contextlib
+import dataclasses
+from typing import TYPE_CHECKING, Iterator, Literal, Union
 
 import torch
+from torch import Tensor
 
-from stepfn.core.errors import cannot_compile, check_choice, first_line
-from stepfn.parts.backend import Backend
-from stepfn.parts.losses import Forward
-from stepfn.parts.replicas import Replicas
-from stepfn.parts.report import Report
+from ..body.close import Outcome
+from ..body.health import Health
+from ..body.mean import Mean
+from ..core.errors import cannot_compile, check_choice, first_line
+from ..parts.backend import Backend, Compilers
+from ..parts.losses import Forward
+from ..parts.optimizers import Owned
+from ..parts.plan import LOSS, STEP, TUNING, UPDATE, Facts, Planner, why_apart
+from ..parts.recipe import Recipe
+from ..parts.replicas import Replicas
+from ..parts.report import Report, logger
 
 if TYPE_CHECKING:
-    from stepfn.compiler.captured import Captured
+    from ..compiler.captured import Captured
+    from ..compiler.updates import Updates
 
 CompileMode = Union[bool, Literal["auto"]]
 
@@ -26,64 +36,104 @@ def check_compile(compile: object) -> None:
 
 
 class Compilation:
-    def __init__(self, mode: CompileMode, forward: Forward, backend: Backend, replicas: Replicas | None) -> None:
+    def __init__(
+        self, mode: CompileMode, forward: Forward, backend: Backend, replicas: Replicas | None, recipe: Recipe | None
+    ) -> None:
         if mode is True and replicas is not None and replicas.loss_obstacle is not None:
             raise cannot_compile(replicas.loss_obstacle)
-        self.report = Report()
-        self.captured: Captured | None = None
-        self._eager_update: Captured | None = None
         self.calls = 0
-        self._required = mode is True
-        self._wanted = mode is not False
-        self._forward = forward
-        self._backend = backend
-        self._replicas = replicas
+        self._report = Report()
+        self._mode = mode
+        self._forward, self._backend, self._replicas, self._recipe = forward, backend, replicas, recipe
+        self._facts = Facts() if recipe is None else _facts_of(recipe, replicas)
+        self._run_eagerly()
 
-    def next_call(self) -> Captured | None:
-        """Count a call, and return the compiler if that call may use it."""
+    @property
+    def captured(self) -> Captured | None:
+        return None if self._planner.plan.loss == "eager" else self._captured
+
+    def next_call(self, owned: Owned | None = None) -> None:
         self.calls += 1
-        if self._wanted and self.captured is None and (self._required or self.calls > EAGER_CALLS):
-            with self.report.busy():
+        if self._waiting and (self._mode is True or self.calls > EAGER_CALLS):
+            with self._report.busy():
                 self._start()
-        return self.captured
+        if self._updates is not None and owned is not None:
+            self._updates.read_optimizers(owned)
+
+    def update(self, mean: Mean, owned: Owned, health: Health, tainted: Tensor | None, routine: bool) -> Outcome | None:
+        """The update on its own, compiled. `None` leaves it to the caller."""
+        # A one-off is not worth a compile, unless running it eagerly would wait for an accelerator.
+        if self._updates is None or not mean.grads or not (routine or self._backend.device.type != "cpu"):
+            return None
+        return self._updates.update(mean, owned, health, tainted)
 
     def resume_at(self, calls: int) -> None:
         self.calls = calls
-        if calls < EAGER_CALLS and not self._required:
-            self.captured = None
+        if calls < EAGER_CALLS and self._mode == "auto":
+            self._run_eagerly()
 
-    def for_update(self) -> Captured | None:
-        """The compiler for an update on its own, which some backends need even when they run eagerly."""
-        if self.captured is None and self._eager_update is None:
-            compiler = self._backend.eager_update_compiler()
-            if compiler is not None:
-                from stepfn.compiler.captured import Captured
-
-                self._eager_update = Captured(
-                    self._forward, self._backend, compiler, Report(quiet=True), required=False
-                )
-        return self.captured or self._eager_update
-
-    def status(self) -> str:
-        if self._wanted and self.captured is None:
-            return f"compiles at call {1 if self._required else EAGER_CALLS + 1}"
-        return self.report.summary()
+    def status(self) -> list[str]:
+        plan = ", ".join(f"{name}={value}" for name, value in self._planner.plan._asdict().items())
+        reason = self._mode is not False and why_apart(self._planner.facts)
+        apart = [f"The update is apart from backward, since {reason}."] if reason else []
+        waiting = f"compiles at call {1 if self._mode is True else EAGER_CALLS + 1}"
+        return [waiting if self._waiting else self._report.summary(), f"Plan: {plan}", *apart, *self._report.lines()]
 
     def release(self) -> None:
-        self.captured, self._eager_update, self._wanted = None, None, False
+        self._captured: Captured | None = None
+        self._updates: Updates | None = None
+
+    def _run_eagerly(self) -> None:
+        self._waiting = self._mode is not False
+        self._planner = Planner(self._facts, Report(quiet=True))
+        self.release()
+        if self._replicas is not None:
+            self._replicas.route = 0
+        if self._recipe is not None:
+            with stepping_down(self._planner, UPDATE):
+                compiler = self._backend.eager_update_compiler()
+                if compiler is not None:
+                    self._updates = self._make_updates(Compilers(compiler, None), self._planner)
 
     def _start(self) -> None:
-        try:
+        planner = Planner(dataclasses.replace(self._facts, compiles_loss=True), self._report, self._mode is True)
+        with stepping_down(planner, STEP):
             if torch.__version__ < OLDEST_TORCH:  # type: ignore[operator]
                 raise RuntimeError(f"compiling needs torch 2.9 or later, and this is {torch.__version__}")
-            from stepfn.compiler.captured import Captured
+            from ..compiler.captured import Captured
 
-            compiler = self._backend.graph_compiler()
-            self.captured = Captured(
-                self._forward, self._backend, compiler, self.report, self._required, self._replicas
-            )
-        except Exception as error:  # a missing compiler, or a torch whose private names have moved
-            if self._required:
-                raise cannot_compile(first_line(error)) from error
-            self._wanted = False
-            self.report.decline("the step", first_line(error))
+            compilers = Compilers(self._backend.graph_compiler(), None)
+            planner.learn(tunable=self._backend.device.type == "cpu")
+            with stepping_down(planner, TUNING):
+                compilers = compilers._replace(tuned=self._backend.tuned_compiler(self._report))
+            updates = self._make_updates(compilers, planner)
+            self._captured = Captured(self._forward, self._backend, compilers, planner, updates)
+            self._planner, self._updates = planner, updates
+            if self._replicas is not None and self._replicas.loss_obstacle is not None:
+                planner.decline(LOSS, self._replicas.loss_obstacle)
+        self._waiting = False
+
+    def _make_updates(self, compilers: Compilers, planner: Planner) -> Updates | None:
+        from ..compiler.updates import Updates
+
+        return None if self._recipe is None else Updates(self._recipe, compilers, planner, self._replicas)
+
+
+@contextlib.contextmanager
+def stepping_down(planner: Planner, part: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a missing compiler, or a torch whose private names have moved
+        logger.debug("Loading the compiler for %s failed", part, exc_info=True)
+        planner.decline(part, first_line(error))
+
+
+def _facts_of(recipe: Recipe, replicas: Replicas | None) -> Facts:
+    return Facts(
+        optimizer="closure" if recipe.passes_closure else "opaque",
+        gradient_hooks=bool(recipe.hooks.after_backward or recipe.hooks.before_update),
+        rule=recipe.grad_rule is not None,
+        accumulates=recipe.policy.accumulate > 1,
+        ranks=None if replicas is None else replicas.why_split,
+        weights=0 if replicas is None else sum(param.numel() for param in recipe.forward.model.parameters()),
+    )

@@ -7,15 +7,14 @@ from typing import Any, Iterable, NamedTuple
 import torch
 from torch import Tensor
 
-from stepfn.body.mean import Mean, at_least_float32, zeroed_if_empty
-from stepfn.core.counts import COUNT_FN_ADVICE, Count, CountFn, count_items
-from stepfn.core.devices import widest_float
-from stepfn.core.errors import StepError
-from stepfn.core.trees import detached, detached_tensor
-from stepfn.parts.backend import Backend
-from stepfn.parts.losses import Forward
-from stepfn.parts.replicas import Replicas, running
-
+from ..body.mean import at_least_float32, weighted
+from ..core.counts import COUNT_FN_ADVICE, Count, CountFn, count_items
+from ..core.devices import widest_float
+from ..core.errors import StepError
+from ..core.trees import detached, detached_tensor
+from ..parts.backend import Backend
+from ..parts.losses import Forward
+from ..parts.replicas import Replicas, running
 from .base import Step, eval_mode
 from .compilation import CompileMode
 
@@ -47,7 +46,8 @@ class EvalStep(Step):
         self._check_usable()
         batch = self._place(args, kwargs)
         count = count_items(self._count_fn, batch)
-        captured = self._compilation.next_call()
+        self._compilation.next_call()
+        captured = self._compilation.captured
         with eval_mode(self._forward.model), torch.no_grad(), running(self._ranks):
             result = None if captured is None else captured.evaluate(batch)
             if result is None:
@@ -76,8 +76,7 @@ def mean_loss(outputs: Iterable[EvalOutput], across_ranks: bool = True) -> Tenso
         count = _count_of(output)
         dtype = at_least_float32(output.loss).dtype
         loss = output.loss.to(widest_float(output.loss.device))  # a float32 sum drifts over many batches
-        weighted = zeroed_if_empty(Mean(loss, {}, count)).loss * count
-        total, items = weighted if total is None else total + weighted, items + count
+        total, items = weighted(loss, count) + (0 if total is None else total), items + count
     if total is None:
         raise StepError(
             "mean_loss was given no outputs. Check that the loader is not empty, or already used up. With several "

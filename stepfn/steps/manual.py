@@ -9,17 +9,16 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stepfn.body.norms import clip_, global_norm
-from stepfn.core.errors import StepError, bad_argument, check_number
-from stepfn.core.gradients import backward_into
-from stepfn.core.trees import detached, detached_tensor
-from stepfn.parts.backend import Backend
-from stepfn.parts.closures import needs_closure
-from stepfn.parts.hooks import HookEvent, HookLists, emit
-from stepfn.parts.losses import Forward
-from stepfn.parts.optimizers import Owned, owned_parameters
-from stepfn.parts.replicas import Replicas
-
+from ..body.norms import Policy, clip_, judge
+from ..core.errors import StepError, bad_argument, check_number
+from ..core.gradients import backward_into
+from ..core.trees import detached, detached_tensor
+from ..parts.backend import Backend
+from ..parts.closures import needs_closure
+from ..parts.hooks import HookEvent, HookLists, emit
+from ..parts.losses import Forward
+from ..parts.optimizers import Owned, owned_parameters
+from ..parts.replicas import Replicas
 from .base import Step
 
 
@@ -75,16 +74,14 @@ class Ops:
         if clip_norm is not None:
             clip_norm = check_number("clip_norm", clip_norm, zero_allowed=False)
         emit(self._hooks.before_update, self._event(optimizer))
-        norm = None
-        if clip_norm is not None or self._hooks.after_update:
-            grads = [param.grad.detach() for param in owned_parameters([optimizer]) if param.grad is not None]
-            norm = global_norm(grads)
-            if clip_norm is not None:
-                clip_(grads, norm, clip_norm)
+        if clip_norm is None and not self._hooks.after_update:
+            optimizer.step()
+            return
+        grads = [param.grad.detach() for param in owned_parameters([optimizer]) if param.grad is not None]
+        verdict = judge(grads, Policy(1, clip_norm, skip_nonfinite=False))
+        clip_(grads, verdict)
         optimizer.step()
-        if norm is not None:
-            skipped = torch.zeros_like(norm, dtype=torch.bool)
-            emit(self._hooks.after_update, self._event(optimizer, grad_norm=norm, skipped=skipped))
+        emit(self._hooks.after_update, self._event(optimizer, grad_norm=verdict.norm, skipped=verdict.nonfinite))
 
     def zero_grad(self, optimizer: Optimizer) -> None:
         self._check_known(optimizer)

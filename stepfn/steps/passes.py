@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+from functools import partial
 from typing import Any, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from stepfn.body.close import grad_scale, unscale_
-from stepfn.body.health import Health
-from stepfn.body.mean import Mean, merge
-from stepfn.core import buffers, internals
-from stepfn.core.batches import Batch, copy_batch
-from stepfn.core.counts import Count, is_zero_on_host
-from stepfn.core.gradients import Gradients, gradients_of, lent
-from stepfn.core.shards import is_sharded
-from stepfn.core.trees import detached, detached_tensor
-from stepfn.parts.backend import Backend
-from stepfn.parts.hooks import Hook, HookEvent, emit
-from stepfn.parts.optimizers import Owned
-from stepfn.parts.recipe import Closing, Pass, Recipe, Recorded, Window
-from stepfn.parts.replicas import Place, Replicas
-from stepfn.parts.streams import get_streams, set_streams
-
+from ..body.close import grad_scale, settled
+from ..body.health import Health
+from ..body.mean import Mean, merge
+from ..core import buffers, internals
+from ..core.batches import Batch, copy_batch
+from ..core.counts import Count, is_zero_on_host
+from ..core.gradients import Gradients, gradients_of, lent
+from ..core.shards import is_sharded
+from ..core.trees import detached, detached_tensor
+from ..parts.backend import Backend
+from ..parts.hooks import Hook, HookEvent, emit
+from ..parts.optimizers import Owned
+from ..parts.recipe import Closing, Pass, Recipe, Recorded, Window
+from ..parts.replicas import Place, Replicas, running
+from ..parts.streams import get_streams, set_streams
 from .compilation import Compilation
 
 
@@ -41,15 +41,13 @@ class Passes:
 
     def run(self, batch: Batch, items: Count, health: Health, closing: Closing | None = None) -> Pass:
         """Run one micro-batch. Given `closing`, a compiled graph may go on to make the update."""
-        if self._replicas is None:
-            return self._run(batch, items, health, closing)
-        with self._replicas.running():
+        with running(self._replicas):
             return self._run(batch, items, health, closing)
 
     def _run(self, batch: Batch, items: Count, health: Health, closing: Closing | None) -> Pass:
         recipe, empty = self._recipe, is_zero_on_host(items)
         captured = None if empty else self._compilation.captured
-        result = None if captured is None else captured.train(batch, recipe, self.owned, health, closing)
+        result = None if captured is None else captured.train(batch, self.owned, health, closing)
         if result is None:
             with self._backend.eager_context():
                 loss, aux = recipe.forward(*batch)
@@ -64,14 +62,14 @@ class Passes:
         else:
             shared = self._replicas.differentiate(loss, items, params, scale)
             grads = shared.grads
-        routine = result is not None or (captured is not None and captured.ran_eagerly())
-        # Ranks must update with the same code, or rounding would drive their weights apart.
+        routine = result is not None or (not empty if captured is None else captured.ran_eagerly())
+        # What is a one-off here may be the rule on another rank, and all must take the same route.
         return Pass(detached_tensor(loss), aux, grads, None, routine or shared is not None, shared)
 
-    def replay(self, window: Window, health: Health, pass_index: int, weights: Gradients) -> Mean:
+    def replay(self, window: Window, health: Health, indices: Iterator[int], weights: Gradients | None = None) -> Mean:
         """The window's loss and unscaled gradient with `weights` in place, leaving no trace."""
-        mean = None
-        with self._undone(weights), torch.enable_grad():
+        mean, pass_index = None, next(indices)
+        with self._undone(weights or {}), torch.enable_grad():
             buffers.restore(window.buffers_before)
             for index, (batch, items, streams, modes) in enumerate(window.recorded, start=1):
                 set_streams(self._backend, streams)
@@ -81,15 +79,12 @@ class Passes:
                 so_far = window._replace(mean=mean, micro_batches=index, last_loss=result.loss)
                 self.after_backward(so_far, health, pass_index)
         assert mean is not None
-        return self.settle(window._replace(mean=mean), health)
+        return settled(mean, grad_scale(health, self._recipe.policy), partial(self.reduce, window))
 
-    def settle(self, window: Window, health: Health) -> Mean:
-        """A whole window's mean, reduced across replicas and unscaled."""
-        mean = window.mean
-        if self._replicas is not None:
-            mean = self._replicas.average(mean, self.owned.params, Place(window.number, window.micro_batches))
-        unscale_(mean.grads, grad_scale(health, self._recipe.policy))
-        return mean
+    def reduce(self, window: Window, mean: Mean) -> Mean:
+        if self._replicas is None:
+            return mean
+        return self._replicas.average(mean, self.owned.params, Place(window.number, window.micro_batches))
 
     def after_backward(self, window: Window, health: Health, pass_index: int = 0) -> None:
         if self._recipe.hooks.after_backward:

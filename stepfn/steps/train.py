@@ -4,28 +4,28 @@ from __future__ import annotations
 
 import itertools
 from functools import partial
-from typing import Any, Callable, Mapping, NamedTuple
+from typing import Any, Mapping, NamedTuple
 
 from torch import Tensor
 
-from stepfn.body.close import Outcome, apply_update
-from stepfn.body.health import Alarm, initial_health
-from stepfn.body.mean import Mean, merge
-from stepfn.body.rules import apply_rule
-from stepfn.core import buffers
-from stepfn.core.batches import Batch
-from stepfn.core.counts import Count, weight_of
-from stepfn.core.errors import StepError
-from stepfn.core.gradients import Gradients, take_gradients
-from stepfn.parts.backend import Backend
-from stepfn.parts.closures import ClosureDriver
-from stepfn.parts.hooks import emit
-from stepfn.parts.optimizers import advance, step_eagerly
-from stepfn.parts.recipe import Closing, Recipe, Recorded, Window
-from stepfn.parts.streams import get_streams, set_streams
-from stepfn.state.checkpoint import check_objects, load_objects, objects_state
-from stepfn.state.progress import Progress, copied_to, decode, encode
-
+from ..body.close import Outcome, apply_update, close_window, grad_scale
+from ..body.health import Alarm, initial_health
+from ..body.mean import Mean, merge
+from ..body.rules import apply_rule
+from ..core import buffers
+from ..core.batches import Batch
+from ..core.counts import Count, weight_of
+from ..core.errors import StepError
+from ..core.gradients import take_gradients
+from ..parts.backend import Backend
+from ..parts.closures import ClosureDriver
+from ..parts.hooks import emit
+from ..parts.optimizers import advance, step_eagerly
+from ..parts.recipe import Closing, Recipe, Recorded, Window
+from ..parts.streams import get_streams, set_streams
+from ..state.checkpoint import check_objects, load_objects, objects_state
+from ..state.progress import Progress, copied_to, decode, encode
+from ..state.sharded_state import pack, unpack
 from .base import Step, warn_of_dropped
 from .compilation import CompileMode
 from .passes import Passes
@@ -59,7 +59,7 @@ class TrainStep(Step):
     """
 
     def __init__(self, recipe: Recipe, backend: Backend, compile: CompileMode) -> None:
-        super().__init__(recipe.forward, backend, compile, f", accumulate={recipe.policy.accumulate}")
+        super().__init__(recipe.forward, backend, compile, f", accumulate={recipe.policy.accumulate}", recipe)
         self._recipe = recipe
         self._passes = Passes(recipe, backend, self._compilation, self._ranks)
         self._health = initial_health(backend.device, scaled=recipe.forward.precision == "fp16")
@@ -71,9 +71,6 @@ class TrainStep(Step):
             self._closures = ClosureDriver(recipe.optimizers[0], recipe.forward.model, recipe.policy)
         self._counts_matter = recipe.policy.accumulate > 1 or self._ranks is not None
         self._replays = recipe.replays
-        self._split = self._ranks.why_split if self._ranks else _why_split(recipe)
-        if self._split is not None and compile is not False:
-            self._compilation.report.remark(f"The update is apart from backward, since {self._split}.")
 
     @property
     def pending(self) -> int:
@@ -84,7 +81,7 @@ class TrainStep(Step):
         self._prepare()
         batch = self._place(args, kwargs)
         items = weight_of(self._recipe.count_fn, batch, self._counts_matter)
-        self._compilation.next_call()
+        self._compilation.next_call(self._passes.owned)
         if not self._replays:
             starts = self._window is None and self._recipe.policy.skip_nonfinite
             return self._add(batch, items, buffers.snapshot(self._recipe.forward.model) if starts else [], ())
@@ -117,8 +114,6 @@ class TrainStep(Step):
         own = encode(now, recipe, backend, self._ranks)
         state: dict[str, Any] = copied_to("cpu", {**objects_state(recipe), **own})
         if self._ranks is not None and self._ranks.sharded:
-            from stepfn.state.sharded_state import pack
-
             return pack(state, recipe.optimizers)
         return state
 
@@ -130,8 +125,6 @@ class TrainStep(Step):
         """
         self._prepare()
         if self._ranks is not None and self._ranks.sharded:
-            from stepfn.state.sharded_state import unpack
-
             state = unpack(state)
         check_objects(self._recipe, state)
         saved = decode(state, self._recipe, self._backend, self._ranks, self._health)
@@ -165,8 +158,7 @@ class TrainStep(Step):
             mean, size = earlier.mean, earlier.micro_batches + 1
             saved, recorded = earlier.buffers_before, earlier.recorded + recorded
         closes = size == self._recipe.policy.accumulate
-        closing = Closing(mean, items) if closes and self._split is None else None
-        result = self._passes.run(batch, items, self._health, closing)
+        result = self._passes.run(batch, items, self._health, Closing(mean, items) if closes else None)
         if result.outcome is not None:
             return self._finish(result.loss, result.aux, size, saved, result.outcome)
         added = result.mean(items)
@@ -181,46 +173,34 @@ class TrainStep(Step):
 
     def _close_window(self, window: Window, aux: Any, routine: bool) -> StepOutput:
         recipe, passes, health = self._recipe, self._passes, self._health
-        mean = passes.settle(window, health)
-        window = window._replace(mean=mean)
-        pass_indices = itertools.count(1)
+        replay = partial(passes.replay, window, health, itertools.count(1))
+        edited = recipe.grad_rule is not None
 
-        def replay(weights: Gradients | None = None) -> Mean:
-            return passes.replay(window, health, next(pass_indices), weights or {})
+        def show(mean: Mean) -> None:
+            nonlocal edited
+            edited |= self._before_update(window._replace(mean=mean))
 
-        tainted = self._apply_rule(mean, replay)
-        edited = self._before_update(window) or recipe.grad_rule is not None
-        captured, outcome = self._compilation.for_update(), None
-        if self._closures is not None:
-            if captured is not None:
-                self._compilation.report.decline("the update", _why_closure(recipe))
-            with passes.user_code():
+        def update(mean: Mean, tainted: Tensor | None) -> Outcome:
+            if self._closures is not None:
                 optimize = partial(self._closures.step, passes.owned.params, mean, replay, edited)
-                outcome = apply_update(mean, health, recipe.policy, optimize, tainted)
-        self._window = None  # clipping and the optimizer use up its gradients
-        # A one-off update is not worth a compile, unless running it eagerly would wait for an accelerator.
-        if outcome is None and captured is not None and mean.grads and (routine or self._backend.device.type != "cpu"):
-            outcome = captured.update(mean, recipe, passes.owned, health, tainted)
-        if outcome is None:
-            outcome = apply_update(mean, health, recipe.policy, partial(step_eagerly, recipe.optimizers), tainted)
-        return self._finish(window.last_loss, aux, window.micro_batches, window.buffers_before, outcome)
+                return passes.user_code()(apply_update)(health, recipe.policy, optimize, mean, tainted)
+            self._window = None  # clipping and the optimizer use up its gradients
+            outcome = self._compilation.update(mean, passes.owned, health, tainted, routine)
+            return outcome or apply_update(
+                health, recipe.policy, partial(step_eagerly, recipe.optimizers), mean, tainted
+            )
 
-    def _apply_rule(self, mean: Mean, replay: Callable[[Gradients], Mean]) -> Tensor | None:
-        """Replace the gradients by the rule's. Returns whether one of its passes was not finite."""
-        rule, check_finite = self._recipe.grad_rule, self._recipe.policy.skip_nonfinite
-        if rule is None or not mean.grads:
-            return None
-        with self._passes.user_code():
-            names = self._passes.owned.names
-            grads, tainted = apply_rule(rule, names, mean.grads, lambda other: replay(other).grads, check_finite)
-        mean.grads.update(grads)
-        return tainted
+        rule = None
+        if recipe.grad_rule is not None:
+            settings = (recipe.grad_rule, passes.owned.names, replay, recipe.policy.skip_nonfinite)
+            rule = passes.user_code()(partial(apply_rule, *settings))
+        scale, reduce = grad_scale(health, recipe.policy), partial(passes.reduce, window)
+        outcome = close_window(window.mean, scale, update, reduce, rule, show if recipe.hooks.before_update else None)
+        return self._finish(window.last_loss, aux, window.micro_batches, window.buffers_before, outcome)
 
     def _before_update(self, window: Window) -> bool:
         """Run the hooks. Returns whether they edited gradients that a closure may compute again."""
         hooks, grads = self._recipe.hooks.before_update, window.mean.grads
-        if not hooks:
-            return False
         before = {param: grad.to_dense().clone() for param, grad in grads.items()} if self._closures else None
         self._passes.show_gradients(hooks, window, window_loss=window.mean.loss)
         return before is not None and not (
@@ -242,18 +222,3 @@ class TrainStep(Step):
             emit(self._recipe.hooks.after_update, self._passes.event(loss, size, number, **details))
         self._alarm.check(self._health, self._windows_closed)
         return StepOutput(loss, aux, True, window_loss, grad_norm, skipped)
-
-
-def _why_closure(recipe: Recipe) -> str:
-    return f"{type(recipe.optimizers[0]).__name__} is given a closure"
-
-
-def _why_split(recipe: Recipe) -> str | None:
-    """What must run in Python between the last backward and the update."""
-    if recipe.hooks.after_backward or recipe.hooks.before_update:
-        return "hooks see the gradients in between"
-    if recipe.passes_closure:
-        return _why_closure(recipe)
-    if recipe.grad_rule is not None and recipe.policy.accumulate > 1:
-        return "the rule replays the window one micro-batch at a time"
-    return None

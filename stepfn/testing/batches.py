@@ -7,10 +7,10 @@ from typing import Any, Iterable, Mapping
 
 from torch import Tensor, nn
 
-from stepfn.core.batches import Batch
-from stepfn.core.counts import first_dimensions
-from stepfn.core.errors import StepError, bad_argument
-from stepfn.core.trees import map_leaves
+from ..core.batches import Batch
+from ..core.counts import first_dimensions
+from ..core.errors import StepError, bad_argument
+from ..core.trees import map_leaves
 
 
 def as_arguments(batch: Any) -> Batch:

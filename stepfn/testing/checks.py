@@ -10,14 +10,13 @@ from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 from torch import Tensor, nn
 
-from stepfn.body.rules import GradRule
-from stepfn.core.counts import CountFn
-from stepfn.core.errors import StepError, bad_argument, one_or_many
-from stepfn.distributed import plain_names
-from stepfn.parts.losses import LossFn
-from stepfn.steps.base import Step, eval_mode
-from stepfn.steps.train import StepOutput, TrainStep
-
+from ..body.rules import GradRule
+from ..core.counts import CountFn
+from ..core.errors import StepError, bad_argument, one_or_many
+from ..distributed import plain_names
+from ..parts.losses import LossFn
+from ..steps.base import Step, eval_mode
+from ..steps.train import StepOutput, TrainStep
 from .batches import check_batches, cut_in_two
 from .comparisons import check_tolerances, differences_of, fail_on, identical, listed
 from .events import parameters_of

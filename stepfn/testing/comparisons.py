@@ -7,7 +7,7 @@ from typing import Any, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from stepfn.core.errors import check_number
+from ..core.errors import check_number
 
 __tracebackhide__ = True
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from stepfn.core.errors import bad_argument, check_choice
-from stepfn.distributed import plain_parameters
-from stepfn.parts.hooks import HookEvent, Hooks
+from ..core.errors import bad_argument, check_choice
+from ..distributed import plain_parameters
+from ..parts.hooks import HookEvent, Hooks
 
 HOOK_NAMES = tuple(field.name for field in dataclasses.fields(Hooks))
 

@@ -9,13 +9,12 @@ from typing import Any, Iterator, Mapping, Sequence
 import torch
 from torch import nn
 
-from stepfn.build import make_train_step
-from stepfn.core import buffers
-from stepfn.core.batches import copy_batch
-from stepfn.core.errors import StepError, bad_argument, check_positive_int
-from stepfn.steps.base import Step
-from stepfn.steps.train import StepOutput, TrainStep
-
+from ..build import make_train_step
+from ..core import buffers
+from ..core.batches import copy_batch
+from ..core.errors import StepError, bad_argument, check_positive_int
+from ..steps.base import Step
+from ..steps.train import StepOutput, TrainStep
 from .batches import as_arguments
 from .events import parameters_of, record_events
 

@@ -3,6 +3,7 @@
 import copy
 import logging
 import sys
+import threading
 import time
 import types
 from functools import partial
@@ -13,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from stepfn import StepError
+from stepfn import StepError, sam
 
 from ..harness import (
     Twins,
@@ -47,7 +48,8 @@ def branching(model, x, y):
 def test_auto_compiles_at_the_third_call_and_true_at_the_first(compiled):
     twins, at_once = Twins(compiled), Twins(compiled._replace(compile=True))
     twins.train(batches(2))
-    assert repr(twins.step) == twins.step.explain()
+    eager = "graph" if compiled.backend == "xla" else "eager"
+    assert twins.step.explain() == f"{twins.step!r}\nPlan: loss=eager, update={eager}, joined=False, tuned=False"
     assert "compiles at call 3" in repr(twins.step)
     twins.train(batches(1))
     at_once.train(batches(1))
@@ -228,11 +230,14 @@ def test_a_slow_compile_says_so(compiled, caplog, monkeypatch):
     def slow_trace(call, loss_inputs, *rest):
         while loss_inputs and not caplog.records:
             time.sleep(0.01)
+        time.sleep(0.05)
         return trace(call, loss_inputs, *rest)
 
     monkeypatch.setattr("stepfn.parts.report.SECONDS_BEFORE_NOTICE", 0.01)
     monkeypatch.setattr("stepfn.compiler.programs.trace", slow_trace)
-    Twins(compiled).train(batches(5))
+    monkeypatch.setattr("stepfn.parts.report._notice", threading.Lock())
+    for _ in range(2):
+        Twins(compiled).train(batches(5))
     (record,) = [record for record in caplog.records if record.name == "stepfn"]
     assert (record.levelno, "not a hang" in record.getMessage()) == (logging.WARNING, True)
 
@@ -403,3 +408,44 @@ def test_a_boolean_mask(setup):
     older = torch.__version__ < "2.13"  # whose Dynamo cannot capture it
     twins = Twins(setup, loss_fn=lambda model, x, y: cross_entropy(model, x[y > 0], y[y > 0]), steps_down=older)
     twins.train(batches(6, size=16))
+
+
+D = torch.distributions
+DISTRIBUTIONS = {
+    "normal": lambda scores, sign: D.Normal(scores, sign * scores.exp()).log_prob(scores * 2),
+    "sampled": lambda scores, sign: (found := D.Categorical(scores.exp() * sign**0.5)).log_prob(found.sample()),
+    "support": lambda scores, sign: D.Bernoulli(logits=scores).log_prob((scores > 0) * sign),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("normal", {"skip_nonfinite": False}), ("sampled", {}), ("support", {"accumulate": 2})]
+)
+def test_a_distribution_refuses_bad_values_as_it_does_eagerly(compiled, monkeypatch, name, options):
+    if name == "sampled" and not compiled.on_cpu:
+        pytest.skip("the hand-written loop samples on the CPU")
+    monkeypatch.setattr(D.Distribution, "_validate_args", True)
+    twins = Twins(compiled, loss_fn=lambda model, x, sign: -DISTRIBUTIONS[name](model(x), sign).mean(), **options)
+    good = [(x, torch.tensor(1.0)) for x, _ in batches(6)]
+    twins.train(good)
+    with pytest.raises(ValueError, match="Expected"):
+        twins.step(good[0][0], torch.tensor(-1.0))
+    twins.train(good)
+    assert_wholly_compiled(twins.step)
+
+
+def test_a_rules_second_pass_validates_too(compiled, monkeypatch):
+    monkeypatch.setattr(D.Distribution, "_validate_args", True)
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.ones_(model.weight)
+
+    def loss_fn(model, x):  # the worst nearby weight is 2 further in the direction of x
+        return D.Normal(0.0, model.weight.sum()).mean + (model.weight * x).sum()
+
+    step = compiled.train_step(model, torch.optim.SGD(model.parameters(), 0.01), loss_fn=loss_fn, grad_rule=sam(2.0))
+    for _ in range(4):
+        step(torch.ones(1))
+    before = state_of(model)
+    with pytest.raises(ValueError, match="constraint"):
+        step(-torch.ones(1))
+    assert_identical(state_of(model), before)

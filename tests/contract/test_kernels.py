@@ -1,8 +1,6 @@
 """Layers for which the CPU's compiled step has a form of its own, against torch's."""
 
-import gc
 import itertools
-import threading
 from functools import partial
 from unittest import mock
 
@@ -12,12 +10,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import stepfn
-from stepfn.parts.report import Report
 
 from ..harness import (
     Twins,
     assert_close,
-    assert_identical,
     assert_wholly_compiled,
     batches,
     compiles,
@@ -301,56 +297,6 @@ def test_batch_norm_of_large_images(cpu, training):
     assert_wholly_compiled(twins.step)
 
 
-def torchs_mask(size, kept, generator=None):
-    return torch.empty(size, dtype=torch.uint8).bernoulli_(kept, generator=generator)
-
-
-@pytest.mark.kernels
-def test_long_masks_are_torchs_from_any_place_in_the_stream(cpu):
-    from stepfn.compiler.cpu import masks
-
-    def works_by_words():  # unlike a build that draws with MKL
-        bits = torch.empty(99, dtype=torch.int64).random_(generator=torch.manual_seed(0)) % 2**53
-        return torch.empty(99, dtype=torch.bool).bernoulli_(0.5, generator=torch.manual_seed(0)).equal(bits < 2**52)
-
-    assert (masks.fast_kernel() is not None) == works_by_words()
-    draws_per_chunk = masks.CHUNK_WORDS // 2
-    sizes = (2**14, draws_per_chunk - 1, draws_per_chunk, draws_per_chunk + 1, 2 * draws_per_chunk, 200_003)
-    for words_used, size, kept in itertools.product((0, 1, 2, 623, 624, 625), sizes, (1e-3, 0.9)):
-        results = []
-        for draw in (partial(torchs_mask, size), partial(masks.draw_mask, None, size)):
-            torch.manual_seed(size)
-            torch.rand(words_used)
-            results.append((draw(kept), torch.get_rng_state(), torch.randn(3), draw(kept), torch.get_rng_state()))
-        assert_identical(*results)
-
-
-@pytest.mark.kernels
-def test_a_draw_next_to_the_rate_is_decided_by_all_53_bits(cpu):
-    from stepfn.compiler.cpu.masks import draw_mask
-
-    first_draws = torch.empty(4, dtype=torch.int64).random_(generator=torch.manual_seed(1)) % 2**53
-    for bits, offset in itertools.product(first_draws.tolist(), (-(2**31), -1, 0, 1, 2**31)):
-        kept = (bits + offset) / 2**53
-        expected = torchs_mask(2**14, kept, torch.manual_seed(1))
-        torch.manual_seed(1)
-        assert_identical(draw_mask(None, 2**14, kept), expected)
-
-
-@pytest.mark.kernels
-def test_a_draw_by_another_thread_during_a_mask_is_not_undone(cpu, monkeypatch):
-    from stepfn.compiler.cpu import masks
-
-    kernel, drawn = masks.fast_kernel(), []
-    if kernel is None:
-        pytest.skip("this build of torch draws its masks with MKL")
-    monkeypatch.setattr(masks, "generator_is_shared", threading.Event())
-    monkeypatch.setattr(masks, "fast_kernel", lambda: lambda values: (kernel(values), drawn.append(torch.rand(9))))
-    ours = [masks.draw_mask(None, 2**14, 0.5) for _ in range(2)]
-    torch.manual_seed(0)
-    assert_identical([*drawn, *ours], [torch.rand(9), torchs_mask(2**14, 0.5), torchs_mask(2**14, 0.5)])
-
-
 @pytest.mark.kernels
 @pytest.mark.parametrize("workers", [1, 3])
 def test_kernels_build_from_an_empty_cache(cpu, workers):
@@ -374,16 +320,8 @@ def test_a_failed_build_steps_down_and_a_later_step_builds_again(cpu):
     evaluated()  # the compiler makes its own checks once, and would remember their failure
     with utils.fresh_cache():
         with mock.patch.object(cpp_builder, "run_compile_cmd", side_effect=OSError("the compiler was killed")):
-            assert "Not compiled: the forward pass, because the compiler was killed" in evaluated()
+            assert "Not compiled: the forward pass, because OSError: the compiler was killed" in evaluated()
         assert "Compiled the forward pass" in evaluated()
-
-
-def test_overlapping_compiles_put_the_collector_back():
-    thresholds, (first, second) = gc.get_threshold(), (Report().busy(), Report().busy())
-    first.__enter__()
-    with second:
-        first.__exit__(None, None, None)
-    assert gc.get_threshold() == thresholds
 
 
 @pytest.mark.kernels
@@ -450,3 +388,17 @@ def test_joining_a_transposed_tensor_to_an_empty_cache(cpu):
     twins = Twins(cpu, loss_fn=loss_fn, tolerance=1e-4)
     twins.train(batches(4))
     assert_wholly_compiled(twins.step)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_several_kernels_that_transpose_16_bit_tiles(cpu, dtype):
+    def loss_fn(model, *matrices):
+        products = [torch.ones(64, 64)]
+        for matrix in matrices:  # a product between them keeps the kernels apart
+            products.append((matrix.t().float() * products[-1].mean().cos()).contiguous() @ matrix.float())
+        return products[-1].mean(), products
+
+    matrices = [torch.randn(size, 64).to(dtype) for size in (128, 96)]
+    evaluate = cpu._replace(compile=True).eval_step(nn.Identity(), loss_fn=loss_fn)
+    assert_close(evaluate(*matrices).aux, loss_fn(None, *matrices)[1], 1e-4)

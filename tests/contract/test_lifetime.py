@@ -36,7 +36,6 @@ def test_memory_is_flat_over_ten_thousand_steps(setup):
     assert grown < 80_000  # one pointer a step would be more
 
 
-@pytest.mark.kernels
 def test_a_dropped_step_frees_its_model(setup):
     model = with_batch_norm()
     step, evaluate = setup.train_step(model, sgd(model), 2), setup.eval_step(model)

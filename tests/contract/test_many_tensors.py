@@ -62,7 +62,6 @@ def in_groups(model):
     return [optim.AdamW(groups, eps=1e-4), sgd(model.body)]
 
 
-@pytest.mark.kernels
 @pytest.mark.usefixtures("two_threads")
 def test_groups_layouts_and_dtypes(cpu):
     def schedulers(optimizers):

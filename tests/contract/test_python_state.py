@@ -60,7 +60,6 @@ class Annealing(nn.Module):
         return -logits if self.calls % 4 == 0 else logits
 
 
-@pytest.mark.kernels
 def test_state_that_the_loss_writes(setup):
     twins = Twins(setup, Annealing)
     twins.train(batches(20))

@@ -48,7 +48,7 @@ def build(setup, model=with_dropout, accumulate=3, **options):
 @pytest.mark.parametrize(
     "options",
     [
-        pytest.param({"precision": "fp16" if CAN_COMPILE else "bf16"}, marks=pytest.mark.kernels, id="half"),
+        pytest.param({"precision": "fp16" if CAN_COMPILE else "bf16"}, id="half"),
         pytest.param({"grad_rule": sam()}, id="sam"),
     ],
 )

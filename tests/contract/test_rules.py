@@ -117,7 +117,7 @@ def unruly(model, x, y):
 @pytest.mark.parametrize(
     ("model", "loss_fn"),
     [
-        pytest.param(with_dropout, cross_entropy, marks=pytest.mark.kernels, id="dropout"),
+        pytest.param(with_dropout, cross_entropy, id="dropout"),
         pytest.param(partial(with_batch_norm, momentum=None), cross_entropy, id="cumulative"),
         pytest.param(spectral, cross_entropy, id="spectral"),
         pytest.param(with_dropout, lambda m, x, y: cross_entropy(m, x.add_(torch.randn_like(x)), y), id="noise"),

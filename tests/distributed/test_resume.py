@@ -8,6 +8,7 @@ import torch.distributed.checkpoint as dcp
 import stepfn
 from stepfn import StepError
 
+from .. import checkpoints
 from ..harness import adamw, assert_close, assert_identical, batch, cross_entropy, mlp, seed, with_dropout
 from .ranks import both_modes, both_wrappers, joined, mine, on_both, whole_state, wrap
 
@@ -178,3 +179,17 @@ def test_frozen_parameters_take_no_room_for_moments_and_lose_none(tmp_path):
     save("fsdp", step, tmp_path)
     with pytest.raises(StepError, match="unfreeze"):
         load("fsdp", frozen(), tmp_path)
+
+
+@both_wrappers
+def test_what_the_first_release_saved_resumes(kind):
+    folder = checkpoints.FOLDER / "format-1"
+    kept = torch.load(folder / f"{kind}-{dist.get_rank()}.pt", weights_only=True)
+    step, model = checkpoints.build("counted", lambda model: wrap(kind, model))
+    if kind == "ddp":
+        step.load_state_dict(kept["state"])
+    else:
+        load(kind, step, folder / "sharded")
+    for args in kept["batches"]:
+        step(*args)
+    assert_close(whole_state(model), kept["expected"])

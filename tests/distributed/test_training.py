@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import datetime
 from unittest import mock
@@ -22,6 +23,7 @@ from ..harness import (
     batches,
     count_labels,
     cross_entropy,
+    deep_mlp,
     masked,
     mlp,
     poisoned,
@@ -169,10 +171,58 @@ def test_a_window_costs_one_collective_and_evaluation_none():
     model = wrap("ddp", mlp())
     step = make_train_step(model, sgd(model), accumulate=2, loss_fn=cross_entropy)
     evaluate = make_eval_step(wrap("ddp", with_batch_norm()), loss_fn=cross_entropy)
-    before = dist.group.WORLD._get_sequence_number_for_group()
-    for args in batches(6):
+    numbers = [dist.group.WORLD._get_sequence_number_for_group()]
+    for args in batches(8):
         step(*args), evaluate(*args), step.state_dict()
-    assert dist.group.WORLD._get_sequence_number_for_group() - before == 3
+        numbers.append(dist.group.WORLD._get_sequence_number_for_group())
+    # After compiling the update, the ranks tell each other once that it has worked.
+    assert torch.tensor(numbers).diff().tolist() == [0, 1, 0, 2, 0, 1, 0, 1]
+
+
+@pytest.mark.parametrize(("kind", "model"), [("ddp", deep_mlp), ("fsdp", mlp)])
+@pytest.mark.parametrize("fault", ["no compiler", "no tuning", "failed build", "late hook", "eager"])
+def test_ranks_update_alike_whatever_one_cannot_compile(kind, model, fault):
+    faults = {
+        "no compiler": "stepfn.backends.native.Native.graph_compiler",
+        "no tuning": "stepfn.backends.native.Native.tuned_compiler",
+        "failed build": "stepfn.compiler.updates.Updates._compile",
+    }
+    mesh = {"mesh": dist.init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))}
+    model = wrap(kind, model(), **(mesh if kind == "fsdp" else {}))
+    optimizer, odd = adamw(model), dist.get_rank() == 1
+    step = make_train_step(
+        model, optimizer, loss_fn=cross_entropy, compile=False if odd and fault == "eager" else "auto"
+    )
+    eager_updates = mock.patch("stepfn.steps.train.step_eagerly", wraps=stepfn.steps.train.step_eagerly)
+    failing = mock.patch(faults[fault], side_effect=OSError) if odd and fault in faults else contextlib.nullcontext()
+    with eager_updates as counted, failing:
+        for index, pair in enumerate(batches(2) for _ in range(7)):
+            if odd and fault == "late hook" and index == 4:
+                optimizer.register_step_post_hook(lambda *_: None)
+            step(*mine(pair))
+    assert on_both(counted.call_count) == [5 if fault == "late hook" else 7] * 2
+    assert_identical(*on_both(whole_state(model, optimizer)))
+    assert odd or "the ranks cannot all compile it" in step.explain()
+
+
+def test_ranks_update_alike_when_one_has_a_much_larger_batch():
+    model = wrap("ddp", mlp())
+    step = make_train_step(model, adamw(model), loss_fn=cross_entropy)
+    for _ in range(4):
+        step(*batch(mine((4, 200_000))))
+    assert on_both("update=graph" in step.explain() and "Not compiled" not in step.explain()) == [True, True]
+
+
+def test_a_step_leaves_ddp_itself_and_copies_of_the_wrapper_alone():
+    reference, pair, seen = mlp(), batches(2), []
+    model, forward = wrap("ddp", copy.deepcopy(reference)), nn.parallel.DistributedDataParallel.forward
+    model.module.register_forward_hook(lambda *_: seen.append(nn.parallel.DistributedDataParallel.forward))
+    make_eval_step(model, loss_fn=cross_entropy)(*batch())
+    assert seen == [forward]
+    cross_entropy(reference, *joined(*pair)).backward()
+    for wrapper in (copy.deepcopy(model), model):
+        cross_entropy(wrapper, *mine(pair)).backward()
+        assert_close(*([param.grad for param in item.parameters()] for item in (wrapper, reference)))
 
 
 class Subclass(nn.parallel.DistributedDataParallel):

@@ -58,6 +58,7 @@ def test_an_operation_that_falls_back_to_the_cpu_is_not_frozen_into_the_program(
 def launched(torch_xla, monkeypatch):
     """As one of several processes. The CPU device cannot run those, so this one's all-reduce has only itself."""
     monkeypatch.setattr(torch_xla.runtime, "world_size", lambda: 2)
+    monkeypatch.setattr("stepfn.parts.replicas.Replicas.are_equal", lambda *_: True)  # only one replica really votes
     return lambda tensors: torch_xla._XLAC._get_xla_tensors_text(list(tensors)).count("cross_replica_sum")
 
 

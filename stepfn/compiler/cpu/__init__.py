@@ -1,1 +1,52 @@
-"""Optional speed."""
+"""Optional speed on the CPU. If any of it cannot be imported, or raises, the step compiles without all of it."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from ...body.close import Outcome
+from ...body.norms import Policy
+from ...parts.backend import Compiled
+from ...parts.report import Report
+from ..bodies import UpdateState
+from ..inductor import Inductor
+from ..trace.optimizers import Layout
+from ..trace.tracing import Rewrite
+from .bundles import bundled_kernels, start_preparing, wait_for_kernels
+from .kernels import FastKernels, RecomputedSilu, has_onednn
+from .layouts import use_channels_last
+from .pooling import MaxPooling
+from .tensorwise import start_update
+from .update_kernels import Kernels
+from .workspace import Workspace
+
+
+class TunedInductor(Inductor):
+    def __init__(self, device: torch.device, report: Report) -> None:
+        super().__init__(device)
+        del self._settings["layout_optimization"]
+        self._kernels = Kernels(report)
+        start_preparing()
+        # glibc hands freed memory back to the system, to be faulted in again on every step, until it has seen a
+        # block of about that size freed. This is the largest that it learns from. No page of it is touched.
+        torch.empty(2**25 - 2**16, dtype=torch.uint8, device=device)
+
+    def rewrites(self) -> Sequence[Rewrite]:
+        return (*super().rewrites(), MaxPooling(), RecomputedSilu(), FastKernels())
+
+    def tensorwise(self, policy: Policy, layout: Layout, state: UpdateState) -> Callable[[], Callable[[Any], Outcome]]:
+        return start_update(partial(self._kernels.find, self), policy, layout, state)
+
+    def _generate(self, functional: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        if has_onednn():
+            use_channels_last(functional.graph)
+            functional.recompile()
+        with bundled_kernels():
+            return super()._generate(functional, *args, **kwargs)
+
+    def _built(self, code: Compiled, straight: bool) -> Compiled:
+        wait_for_kernels(code)
+        return Workspace(code) if straight and Workspace.suits(code) else code

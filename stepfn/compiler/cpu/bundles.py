@@ -1,23 +1,29 @@
-"""Building a graph's C++ kernels as one file for each core.
+"""Building C++ sooner: the compiler gets ready while Python traces, and a graph's kernels are one file for each core.
 
 Inductor builds a file for each kernel, and most of the time goes on reading the same headers again and again.
 """
 
-from __future__ import annotations
-
+import contextlib
+import contextvars
 import functools
 import importlib.util
 import re
-from concurrent.futures import Future
-from typing import Any, Callable, ContextManager, NamedTuple
-from unittest import mock
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
 
+from torch._inductor import cpu_vec_isa
 from torch._inductor.async_compile import AsyncCompile, get_compile_threads
 from torch._inductor.codecache import CppPythonBindingsCodeCache
+from torch._inductor.cpu_vec_isa import supported_vec_isa_list, valid_vec_isa_list, x86_isa_checker
 
-from .toolchain import in_background
+from ..patches import patched
 
 INCLUDE = re.compile(r"^[ \t]*#include <.+>$", re.MULTILINE)
+
+# g++ 12 miscompiles torch's AVX-512 transpose of 16-bit tiles when several kernels in a file share it.
+FLAGS = ("-fno-tree-slp-vectorize",)
 
 _wait = AsyncCompile.wait
 
@@ -35,9 +41,20 @@ class _Building(NamedTuple):
         self.built()(*arguments)
 
 
-def bundled_kernels() -> ContextManager[Any]:
+@contextlib.contextmanager
+def bundled_kernels() -> Iterator[None]:
     """Around a compile. Generated Python defines its kernels one by one, and would then wait for them all."""
-    return mock.patch.multiple(AsyncCompile, cpp_pybinding=_put_off, wait=_start_building)
+
+    def once_known() -> Any:  # a compile can go as far as writing C++ before it needs them
+        start_preparing().join()
+        return valid_vec_isa_list()
+
+    with (
+        patched(cpu_vec_isa, "valid_vec_isa_list", once_known),
+        patched(AsyncCompile, "cpp_pybinding", _put_off),
+        patched(AsyncCompile, "wait", _start_building),
+    ):
+        yield
 
 
 def wait_for_kernels(generated: Any) -> None:
@@ -47,17 +64,18 @@ def wait_for_kernels(generated: Any) -> None:
 
 def _put_off(_: AsyncCompile, argument_types: list[str], code: str) -> _Unbuilt:
     """Inductor wraps the code for Python and hands it to `load_async`, which here only takes note of it."""
-    load = mock.Mock()
+    sources: list[str] = []
+    load = staticmethod(lambda source, *_, **__: sources.append(source))
     binder: Any = type("Binder", (CppPythonBindingsCodeCache,), {"load_async": load})
     binder.load_pybinding_async(argument_types, code)
-    return _Unbuilt(load.call_args.args[0])
+    return _Unbuilt(sources[0])
 
 
 def _start_building(compiler: AsyncCompile, scope: dict[str, Any]) -> None:
     sources = {name: value.source for name, value in scope.items() if isinstance(value, _Unbuilt)}
     bundles = _share_out(sources, get_compile_threads())
     files = [_joined(list(bundle.values())) for bundle in bundles]
-    for bundle, file, build in zip(bundles, files, in_background(CppPythonBindingsCodeCache.load, files)):
+    for bundle, file, build in zip(bundles, files, _in_background(_build, files)):
         for index, name in enumerate(bundle):
             scope[name] = _Building(functools.cache(functools.partial(_kernel, file, build, index)))
     _wait(compiler, scope)
@@ -81,13 +99,43 @@ def _joined(sources: list[str]) -> str:
     return "\n".join(["#define PY_SSIZE_T_CLEAN", *includes, *modules])
 
 
+def _build(file: str) -> Any:
+    return CppPythonBindingsCodeCache.load(file, extra_flags=FLAGS)
+
+
 def _module_name(index: int) -> str:
     return f"kernel{index or ''}"  # Inductor loads the one without a number
 
 
 def _kernel(file: str, build: Future[Any], index: int) -> Callable[..., None]:
     # A build that an interrupt has killed is made again, or no equal graph in this process could be compiled.
-    first = build.result() if build.exception() is None else CppPythonBindingsCodeCache.load(file)
+    first = build.result() if build.exception() is None else _build(file)
     spec: Any = importlib.util.spec_from_file_location(f"{first.key}.{_module_name(index)}", first.__file__)
     kernel: Callable[..., None] = (importlib.util.module_from_spec(spec) if index else first).kernel
     return kernel
+
+
+def _in_background(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Future[Any]]:
+    """A thread for each item. They inherit the context, where torch keeps its settings."""
+    pool = ThreadPoolExecutor(max(len(items), 1))
+    futures = [pool.submit(contextvars.copy_context().run, function, item) for item in items]
+    pool.shutdown(wait=False)
+    return futures
+
+
+@functools.cache
+def start_preparing() -> threading.Thread:
+    thread = threading.Thread(target=contextvars.copy_context().run, args=(_prepare,))
+    thread.start()
+    return thread
+
+
+def _prepare() -> None:
+    with contextlib.suppress(Exception):  # the compile meets the same error, and reports it
+        # Inductor would try out the sets of vector instructions one after another, each by building a program.
+        flags = set(x86_isa_checker())
+        for trial in _in_background(bool, [isa for isa in supported_vec_isa_list if flags >= set(str(isa).split())]):
+            trial.result()
+        valid_vec_isa_list()
+        # This only precompiles the headers.
+        _in_background(functools.partial(CppPythonBindingsCodeCache.load_async, extra_flags=FLAGS), [""])

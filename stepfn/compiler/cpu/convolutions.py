@@ -1,23 +1,20 @@
-"""Convolutions over few positions, as matrix products.
+"""Faster and safer forms of some convolutions.
 
 oneDNN rearranges a convolution's weights on every call. Late in a network they outweigh the images, and that takes
-longer than the arithmetic. Cutting the images into patches lets the weights stay as they are.
+longer than the arithmetic. Cutting the images into patches, for a matrix product, lets the weights stay as they are.
 """
-
-from __future__ import annotations
 
 import itertools
 import math
-from typing import Any, Callable, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stepfn.compiler.trace.opaque import define, twin
-
-from . import grey_images
-from .layouts import is_channels_first
+from ..trace.opaque import define, twin
+from .layouts import channels_last, is_channels_first
 
 aten = torch.ops.aten
 
@@ -25,13 +22,16 @@ Product = Callable[[Tensor, Tensor], Tensor]
 
 LARGEST_KERNEL = 9
 NARROW = 2
+SETTINGS = "SymInt[] stride, SymInt[] padding, SymInt[] dilation"
+UNTRANSPOSED = (False, [0, 0], 1)
 
 
 def convolve(product: Product, images: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
     if not _suits(images, weight, *settings):
         if _is_narrow(images, weight, *settings):
             return twin(aten.convolution.default)(images, weight, bias, *settings)
-        return grey_images.convolve(images, weight, bias, *settings)
+        grey = _is_grey(images, weight, *settings[3:])
+        return _grey_op(images, weight, bias, *settings[:3]).contiguous() if grey else NotImplemented
     patches = _patches(images, weight, *settings[:2])
     rows = product(_as_matrix(patches), weight.flatten(1).t())
     return _channels_first((rows if bias is None else rows + bias).unflatten(0, patches.shape[:3]))
@@ -40,11 +40,14 @@ def convolve(product: Product, images: Tensor, weight: Tensor, bias: Tensor | No
 def convolve_backward(
     product: Product, grad: Tensor, images: Tensor, weight: Tensor, bias_size: Any, *settings: Any
 ) -> Any:
+    stride, padding, *_, (of_images, of_weight, of_bias) = settings
     if not _suits(images, weight, *settings[:-1]):
         if _is_narrow(images, weight, *settings):
             return twin(aten.convolution_backward.default)(grad, images, weight, bias_size, *settings)
-        return grey_images.convolve_backward(grad, images, weight, *settings)
-    stride, padding, *_, (of_images, of_weight, of_bias) = settings
+        if of_images or not _is_grey(images, weight, *settings[3:-1]):
+            return NotImplemented
+        of_kernels, of_channels = _grey_backward_op(channels_last(grad), images, weight, *settings[:3])
+        return None, of_kernels if of_weight else None, of_channels if of_bias else None
     rows, patches = grad.permute(0, 2, 3, 1).flatten(0, 2), _patches(images, weight, stride, padding)
     image_grad = None
     if of_images:
@@ -98,3 +101,33 @@ def _add_up(patches: Tensor, size: Sequence[int], stride: Sequence[int], padding
 
 # Generating code for it would take longer than for the rest of the network.
 _overlay = define("overlay", "(Tensor patches, int[] size, int[] stride, int[] padding) -> Tensor", _add_up)
+
+
+def _is_grey(images: Tensor, weight: Tensor, transposed: bool, _: Any, groups: int) -> bool:
+    """Images of one channel have both layouts, and Inductor always hands them over as channels-first.
+
+    The result would be in that layout too, and be converted for the next layer and again for the backward pass.
+    """
+    if weight.ndim != 4 or transposed or groups != 1 or weight.size(1) != 1 or weight.dtype != torch.float32:
+        return False
+    return is_channels_first(images) and is_channels_first(weight)
+
+
+def _grey(images: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+    return channels_last(aten.convolution.default(images, _restrided(weight), bias, *settings, *UNTRANSPOSED))
+
+
+def _grey_backward(grad: Tensor, images: Tensor, weight: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
+    arguments = (grad, images, _restrided(weight), weight.shape[:1], *settings, *UNTRANSPOSED)
+    _, weight_grad, bias_grad = aten.convolution_backward.default(*arguments, [False, True, True])
+    return weight_grad.clone(memory_format=torch.contiguous_format), bias_grad
+
+
+def _restrided(weight: Tensor) -> Tensor:
+    return weight.clone(memory_format=torch.channels_last)
+
+
+_grey_op = define("grey", f"(Tensor images, Tensor weight, Tensor? bias, {SETTINGS}) -> Tensor", _grey)
+_grey_backward_op = define(
+    "grey_backward", f"(Tensor grad, Tensor images, Tensor weight, {SETTINGS}) -> (Tensor, Tensor)", _grey_backward
+)

@@ -1,7 +1,5 @@
 """Memory layouts inside the graph, such as channels-last convolutions. The user's tensors keep theirs."""
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 
@@ -11,7 +9,7 @@ from torch._inductor import test_operators  # noqa: F401 (it defines `realize`)
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
-from stepfn.compiler.trace.stand_ins import typical
+from ..trace.stand_ins import typical
 
 aten = torch.ops.aten
 

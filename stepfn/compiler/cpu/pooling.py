@@ -1,17 +1,15 @@
 """Max pooling on the CPU. Inductor's own is not vectorised, and torch's keeps its input for the backward pass."""
 
-from __future__ import annotations
-
-from typing import Any, NamedTuple, Sequence
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from stepfn.compiler.trace.opaque import define, twin
-from stepfn.compiler.trace.tracing import Rewrite, memory_of
-
+from ..trace.opaque import define, twin
+from ..trace.tracing import Rewrite, memory_of
 from .layouts import channels_last, stored
 
 aten = torch.ops.aten

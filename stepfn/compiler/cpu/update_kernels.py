@@ -1,19 +1,23 @@
 """torch's optimizer compiled for a single parameter: as a vector of any length, where its layout allows."""
 
-from __future__ import annotations
-
 import functools
-from typing import Any, NamedTuple, Sequence
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from stepfn.compiler.trace.optimizers import Layout, traced_step
-from stepfn.compiler.trace.stand_ins import check_plain
-from stepfn.compiler.trace.tracing import Call, trace
-from stepfn.parts.backend import Compiled, GraphCompiler, Pending
+from ...parts.backend import Compiled, GraphCompiler, Pending
+from ...parts.plan import UPDATE
+from ...parts.report import Report
+from ..programs import Unsettled
+from ..trace.optimizers import Layout, traced_step
+from ..trace.stand_ins import check_plain
+from ..trace.tracing import Call, trace
+
+MOST_KERNELS = 32
 
 
 class Form(NamedTuple):
@@ -29,6 +33,20 @@ class Form(NamedTuple):
     types: tuple[Any, ...]
 
 
+class Kernels:
+    def __init__(self, report: Report) -> None:
+        self._report = report
+        self._found: dict[Form, Pending] = {}
+
+    def find(self, compiler: GraphCompiler, form: Form, arguments: Sequence[Any]) -> Pending:
+        if form not in self._found:
+            if len(self._found) >= MOST_KERNELS:
+                raise Unsettled
+            with self._report.compiling(UPDATE, None), torch.inference_mode(False):
+                self._found[form] = _compile(compiler, form, arguments)
+        return self._found[form]
+
+
 def form_of(group: Layout, names: Sequence[str], arguments: Sequence[Any]) -> Form:
     tensors = arguments[: 2 + len(names)]
     for tensor in tensors:
@@ -41,7 +59,7 @@ def form_of(group: Layout, names: Sequence[str], arguments: Sequence[Any]) -> Fo
     return Form(group, tuple(names), 0, tuple((tensor.dtype, tensor.shape, tensor.stride()) for tensor in tensors))
 
 
-def compile_kernel(compiler: GraphCompiler, form: Form, arguments: Sequence[Any]) -> Pending:
+def _compile(compiler: GraphCompiler, form: Form, arguments: Sequence[Any]) -> Pending:
     length, vectors = max(arguments[-1], 2), form.vectors  # a length of 0 or 1 would become a constant
     tensors = [tensor.detach() for tensor in arguments[:-1]]
     values: list[Any] = [*(tensor.new_empty(length) for tensor in tensors[:vectors]), *tensors[vectors:], length]

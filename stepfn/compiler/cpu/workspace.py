@@ -1,18 +1,17 @@
 """Keeping the small temporaries of generated CPU code between calls, since making them can be a fifth of a step."""
 
-from __future__ import annotations
-
 import inspect
 import re
 import textwrap
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, Sequence
+from typing import Any
 
 from torch import Tensor
 
-from stepfn.compiler.trace.opaque import DIRECT
-from stepfn.compiler.trace.tracing import memory_of
-from stepfn.parts.backend import Compiled
+from ...parts.backend import Compiled
+from ..trace.opaque import DIRECT
+from ..trace.tracing import memory_of
 
 FIXED_ALLOCATION = re.compile(r"empty_strided_cpu\([\d(), ]+torch\.\w+\)")
 OWN_OPERATION = re.compile(r"torch\.ops\.stepfn\.(\w+)\.default")

@@ -1,13 +1,13 @@
 """Capturing a function with Dynamo, in caches that belong to one step."""
 
-from __future__ import annotations
-
+import contextlib
 import dataclasses
 import itertools
 import logging
 import re
 import types
-from typing import Any, Callable, Optional, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch._dynamo
@@ -15,12 +15,12 @@ from torch import Tensor, fx
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch.distributions import Distribution
 
-from stepfn.compiler.trace.stand_ins import typical
-from stepfn.core.errors import first_line
-
+from ...core.errors import first_line
+from ..patches import patched
+from ..trace.stand_ins import typical
 from .recurrent import RNN_LIMITS, as_single_nodes
+from .validation import deferred_checks, gather_checks, validated
 
 # Dynamo's defaults trade safety for speed. These settings hold only while it captures.
 SETTINGS = {
@@ -45,6 +45,8 @@ KNOWN_BREAKS = {
     "FloatTrueDiv(1.0, ToFloat(u": "BatchNorm with momentum=None reads its counter on the host",
 }
 
+FAKE_TENSOR_LOG = logging.getLogger("torch._subclasses.fake_tensor")
+
 _serial_numbers = itertools.count()
 
 
@@ -58,13 +60,14 @@ class CapturedGraph:
     cause: str | None  # why an earlier capture would not do
     source: frozenset[str]  # the user's lines that made its nodes
     pure: bool  # whether running the graph is all that the Python code does
+    validates: bool  # whether there is one more output, which says that its distributions' arguments were valid
     elements: int  # in all of its tensors, as a measure of its work
 
 
 # Runs a graph on its inputs and returns its outputs.
 Execute = Callable[[CapturedGraph, Sequence[Any]], Sequence[Any]]
 # Gives a reason to refuse a graph, if there is one.
-Objection = Callable[[CapturedGraph], Optional[str]]
+Objection = Callable[[CapturedGraph], str | None]
 
 
 class CaptureError(Exception):
@@ -80,6 +83,7 @@ class _Call:
     refusal: str | None = None
     cause: str | None = None
     started: bool = False
+    capturing: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
 
 
 class Frontend:
@@ -103,14 +107,12 @@ class Frontend:
         """Run a graph whose guards hold. `None` if there is none, and then nothing has run."""
         self._call.execute = execute
         usual, other = self._entries
-        validating, Distribution._validate_args = Distribution._validate_args, False
         # What `torch._dynamo.run` does, without its ten microseconds of bookkeeping.
         previous = set_eval_frame(False)
         try:
             return usual(*arguments) or other(*arguments)
         finally:
             set_eval_frame(previous)
-            Distribution._validate_args = validating
             self._call.execute = None
 
     def capture_and_run(
@@ -127,10 +129,13 @@ class Frontend:
         def note_cause(failure: Any) -> None:
             call.cause = call.cause or _readable_guard(failure.reason)
 
-        # Distributions branch on tensors to validate them. Dynamo would switch that off for the whole process.
-        validating, Distribution._validate_args = Distribution._validate_args, False
         try:
-            with dynamo_config.patch({**SETTINGS, **_harmless_calls()}), _QuietFakeTensors(), as_single_nodes():
+            with call.capturing as stack:  # until the graph starts to run
+                stack.enter_context(as_single_nodes())
+                stack.enter_context(deferred_checks())
+                stack.enter_context(dynamo_config.patch({**SETTINGS, **_harmless_calls()}))
+                # torch logs a traceback when a shape is wrong. The eager run that follows raises the real one.
+                stack.enter_context(patched(FAKE_TENSOR_LOG, "filter", lambda record: not record.exc_info))
                 optimize = torch._dynamo.optimize(self._backend, nopython=True, guard_fail_fn=note_cause)
                 result = optimize(self._entries[0 if usual else 1])(*arguments)
         except Exception as error:
@@ -138,7 +143,6 @@ class Frontend:
                 raise
             raise CaptureError(call.refusal or _readable_break(error)) from error
         finally:
-            Distribution._validate_args = validating
             call.execute = call.objection = None
         if result is None:
             raise CaptureError("torch.compile is switched off in this process")
@@ -168,17 +172,19 @@ def _copy_function(function: Any, name: str) -> Any:
 def _make_backend(call: _Call) -> Callable[..., Any]:
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
-        copy, marked, outputs = _with_marked_first(module)
+        copy, marked, outputs, validates = _with_marked_first(module)
         source = frozenset(node.meta.get("stack_trace") or "" for node in module.graph.nodes)
-        graph = CapturedGraph(copy, outputs, examples, call.cause, source, _is_pure(), _elements(module))
+        graph = CapturedGraph(copy, outputs, examples, call.cause, source, _is_pure(), validates, _elements(module))
         call.refusal = call.objection(graph) if call.objection else None
         if call.refusal is not None:
             raise CaptureError(call.refusal)
 
         def run(*inputs: Any) -> Sequence[Any]:
             assert call.execute is not None
-            call.started = True
-            return call.execute(graph, inputs)[marked:]
+            if not call.started:
+                call.started = True
+                call.capturing.close()
+            return (validated(call.execute) if validates else call.execute)(graph, inputs)[marked:outputs]
 
         return run
 
@@ -207,19 +213,20 @@ def _elements(module: fx.GraphModule) -> int:
     return sum(typical(value.numel()) for value in values if isinstance(value, Tensor))
 
 
-def _with_marked_first(module: fx.GraphModule) -> tuple[fx.GraphModule, int, int]:
-    """A copy of `module`, how many marked values it returns, and how many values in all."""
+def _with_marked_first(module: fx.GraphModule) -> tuple[fx.GraphModule, int, int, bool]:
+    """A copy of `module`, how many marked values it returns, how many with Dynamo's, and whether it validates."""
     graph = fx.Graph()
     outputs: Any = graph.graph_copy(module.graph, {})
     (marker,) = graph.find_nodes(op="call_function", target=mark)
     marked = marker.args
-    graph.output((*marked, *outputs))
+    checks = gather_checks(graph)
+    graph.output((*marked, *outputs, *checks))
     marker.replace_all_uses_with(marked[0])
     graph.erase_node(marker)
     for node in graph.nodes:
         _fix_if_specialised(node)
         node.meta = {}  # it refers to the model
-    return fx.GraphModule(module, graph), len(marked), len(marked) + len(outputs)
+    return fx.GraphModule(module, graph), len(marked), len(marked) + len(outputs), bool(checks)
 
 
 def _fix_if_specialised(node: fx.Node) -> None:
@@ -229,21 +236,6 @@ def _fix_if_specialised(node: fx.Node) -> None:
         value = float(value.node.expr)
     if isinstance(value, float) and node.op != "placeholder":
         node.op, node.target, node.args, node.kwargs = "call_function", float, (value,), {}
-
-
-class _QuietFakeTensors:
-    """torch logs a traceback when a shape is wrong under capture. The eager run that follows raises the real one."""
-
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        return record.exc_info is None
-
-    def __enter__(self) -> None:
-        self.logger.addFilter(self)
-
-    def __exit__(self, *exception: object) -> None:
-        self.logger.removeFilter(self)
 
 
 def _readable_guard(reason: str) -> str:

@@ -1,24 +1,23 @@
 """When to capture the loss again, and when to leave a call to the eager path."""
 
-from __future__ import annotations
-
 import re
 import types
-from typing import Any, Mapping, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch._C import _len_torch_dispatch_stack
 from torch.nn.modules.module import _has_any_global_hook
 
-from stepfn.core import buffers
-from stepfn.core.batches import Batch
-from stepfn.core.errors import cannot_compile
-from stepfn.core.trees import leaves_of
-from stepfn.parts.losses import Forward
-from stepfn.parts.report import Report
-
+from ...core import buffers
+from ...core.batches import Batch
+from ...core.errors import cannot_compile
+from ...core.trees import leaves_of
+from ...parts.losses import Forward
+from ...parts.plan import LOSS, Planner
 from .frontend import CapturedGraph, CaptureError, Execute, Frontend, mark
+from .validation import Invalid
 
 # A loss that never settles gets a few captures. One that changes now and then, by unfreezing say, earns more.
 FREE_CAPTURES = 8
@@ -36,12 +35,11 @@ class Traced(NamedTuple):
 
 
 class LossGraphs:
-    def __init__(self, forward: Forward, report: Report, required: bool) -> None:
+    def __init__(self, forward: Forward, planner: Planner) -> None:
         self.gave_up = False
         self._forward = forward
         self._frontend = Frontend(_entry)
-        self._report = report
-        self._required = required
+        self._planner = planner
         self._usual_shapes: list[Any] | None = None
         self._captures = self._hits = self._odd_calls = 0
         self._unconfirmed: str | None = None  # why the latest call was not captured
@@ -52,21 +50,24 @@ class LossGraphs:
         self._unconfirmed = None
         if _is_watched():
             return None
-        if self._captures:
-            traced = self._frontend.run_cached((self._forward, *batch), execute)
-            if traced is not None:
-                self._hits += 1
-                return Traced(*traced)
-        return None if self.gave_up else self._on_miss(batch, execute)
+        try:
+            traced = self._frontend.run_cached((self._forward, *batch), execute) if self._captures else None
+            if traced is None:
+                return None if self.gave_up else self._on_miss(batch, execute)
+        except Invalid as invalid:
+            (error,) = invalid.args
+        else:
+            self._hits += 1
+            return Traced(*traced)
+        self._raise_the_users_error(batch)  # it names the argument, unless that was drawn at random
+        raise error
 
     def confirm_failure(self) -> None:
         """The eager path has run a loss that could not be captured, so the batch was not at fault."""
         if self._unconfirmed is not None:
-            self.give_up(self._unconfirmed)
-
-    def give_up(self, reason: str) -> None:
-        self.gave_up, self._unconfirmed = True, None
-        self._report.decline("the loss", reason)
+            # Calls that fit an earlier capture still run it, so then the plan stands.
+            (self._planner.report if self._captures else self._planner).decline(LOSS, self._unconfirmed)
+            self.gave_up, self._unconfirmed = True, None
 
     def _on_miss(self, batch: Batch, execute: Execute) -> Traced | None:
         shapes = [tuple(leaf.shape) for leaf in leaves_of(batch) if isinstance(leaf, Tensor) and not leaf.is_nested]
@@ -84,7 +85,7 @@ class LossGraphs:
             return None
         cause = None if usual else f"the shapes changed from {self._usual_shapes} to {shapes}"
         try:
-            with self._report.busy():
+            with self._planner.report.busy():
                 traced = self._frontend.capture_and_run((self._forward, *batch), execute, usual, cause, self._objection)
         except CaptureError as error:
             self._unconfirmed = str(error)
@@ -94,7 +95,7 @@ class LossGraphs:
             self._resized += re.findall(r"held: len\((.+)\) ==", self._frontend.last_cause or "")
             self._usual_shapes = shapes if usual else self._usual_shapes
             return Traced(*traced)
-        if self._required:
+        if self._planner.required:
             self._raise_the_users_error(batch)
             raise cannot_compile(self._unconfirmed) from failure
         return None
@@ -115,7 +116,7 @@ class LossGraphs:
 
     def _is_rare(self) -> bool:
         self._odd_calls += 1
-        return not self._required and self._odd_calls <= max(RARE_CALLS, self._hits * RARE_SHARE)
+        return not self._planner.required and self._odd_calls <= max(RARE_CALLS, self._hits * RARE_SHARE)
 
     def _raise_the_users_error(self, batch: Batch) -> None:
         """Run the loss once, and undo it. If it fails by itself, that is the error to show."""

@@ -3,25 +3,24 @@
 Traced through, they would unroll over time: slow to compile, slower to run, and tied to one length.
 """
 
-from __future__ import annotations
-
-from typing import Any, ContextManager
-from unittest import mock
+import contextlib
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
 from torch._dynamo import utils as dynamo_utils
 
-from stepfn.compiler.trace.opaque import define
-from stepfn.core import internals
+from ...core import internals
+from ..patches import patched
+from ..trace.opaque import define
 
 KINDS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 RNN_LIMITS = "an LSTM, GRU or RNN is captured only on the CPU, unpacked and without autocast"
 SETTINGS = "bool[] fleeting, bool biased, int layers, float dropout, bool bidirectional"
 
 
-def as_single_nodes() -> ContextManager[Any]:
+def as_single_nodes() -> contextlib.AbstractContextManager[Any]:
     """Around a capture. Dynamo finds each node's result through `run_node`, so the node is changed just before."""
     run_node = dynamo_utils.run_node
 
@@ -31,7 +30,7 @@ def as_single_nodes() -> ContextManager[Any]:
             node.target, node.args, args = recur, (kind, *node.args), (kind, *args)
         return run_node(tracer, node, args, *rest)
 
-    return mock.patch.object(dynamo_utils, "run_node", run)
+    return patched(dynamo_utils, "run_node", run)
 
 
 def recur(kind: str, inputs: Tensor, *arguments: Any) -> Any:
@@ -46,7 +45,7 @@ def recur(kind: str, inputs: Tensor, *arguments: Any) -> Any:
     # The compiler may reuse the memory of a computed argument, and compute it again for the backward pass.
     fleeting = [differentiated and not _is_parameter(tensor, weights) for tensor in tensors]
     settings = (kind, differentiated, fleeting, biased, layers, dropout if training else 0.0, bidirectional)
-    outputs, *final = _Recurrence.apply(settings, *tensors)  # type: ignore[no-untyped-call]
+    outputs, *final = _Recurrence.apply(settings, *tensors)
     return outputs.transpose(0, 1) if batch_first else outputs, *final
 
 

@@ -4,22 +4,19 @@ Dynamo captures the rule on its own, with `grad_at` as a single node, so the Pyt
 the loss's. When the step is traced, that node becomes another pass through the captured loss.
 """
 
-from __future__ import annotations
-
-from typing import Any, Callable, NamedTuple, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
-from stepfn.body.norms import global_norm
-from stepfn.body.rules import GradAt, GradRule, Named
-from stepfn.parts.optimizers import Owned
-from stepfn.parts.report import Report
-
+from ...body.norms import global_norm
+from ...body.rules import GradAt, GradRule, Named
+from ...parts.optimizers import Owned
+from ...parts.plan import RULE, Planner
 from .frontend import CapturedGraph, CaptureError, Frontend, mark
 
 MOST_CAPTURES = 8
-PART = "the rule together with its passes"
 
 
 class CapturedRule(NamedTuple):
@@ -43,9 +40,9 @@ class CapturedRule(NamedTuple):
 
 
 class RuleGraphs:
-    def __init__(self, rule: GradRule, report: Report) -> None:
+    def __init__(self, rule: GradRule, planner: Planner) -> None:
         self._rule = rule
-        self._report = report
+        self._planner = planner
         self._frontend = Frontend(_entry)
         self._captures = 0
         self._key: Any = None
@@ -77,7 +74,7 @@ class RuleGraphs:
             self._frontend.capture_and_run(arguments, execute, objection=_objection)
         except CaptureError as error:
             self._captures = MOST_CAPTURES
-            self._report.decline(PART, str(error))
+            self._planner.decline(RULE, str(error))
 
     def _refresh_examples(self, owned: Owned) -> None:
         key = (owned, [param.requires_grad for param in owned.params])
@@ -92,6 +89,8 @@ class RuleGraphs:
 def _objection(graph: CapturedGraph) -> str | None:
     if not graph.pure:
         return "the rule changes Python state"
+    if graph.validates:
+        return "the rule validates a distribution"
     return "the rule reads a changing integer" if any(isinstance(x, torch.SymInt) for x in graph.examples) else None
 
 

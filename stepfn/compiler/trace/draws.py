@@ -1,8 +1,7 @@
 """Giving a rule's extra passes the random numbers of the first, within one graph."""
 
-from __future__ import annotations
-
-from typing import Any, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,9 +29,8 @@ class SharedDraws(TorchDispatchMode):
         self._recorded: list[Tensor] = []
         self._upcoming: Iterator[Tensor] | None = None
 
-    def rewind(self) -> SharedDraws:
+    def rewind(self) -> None:
         self._upcoming = iter(self._recorded)
-        return self
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -1,9 +1,8 @@
 """Operations that Inductor would not compile to what torch's own kernels do."""
 
-from __future__ import annotations
-
 import math
-from typing import Any, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import optree
 import torch
@@ -12,10 +11,8 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from stepfn.compiler.cpu.masks import draw_mask
-
 from .draws import draws
-from .opaque import define, is_in_place, ordered_twin, twin
+from .opaque import define, is_in_place, twin
 from .tracing import Rewrite, in_backward, memory_of
 
 aten = torch.ops.aten
@@ -48,7 +45,7 @@ class ExactOps(Rewrite):
         if draws(op, args, kwargs):
             if op._schema.is_mutable and not is_in_place(op):
                 raise NotImplementedError(f"{op} draws random numbers into one of its arguments")
-            result = ordered_twin(op)(self._last_draw, *args, **kwargs)
+            result = twin(op, random=True)(self._last_draw, *args, **kwargs)
             self._last_draw = optree.tree_leaves(result)[-1]
         elif op.namespace == "aten" and op.overloadpacket.__name__.rstrip("_") in INDEXING and _is_plain(op, args):
             result = twin(op)(*args, **kwargs)
@@ -60,7 +57,7 @@ class ExactOps(Rewrite):
         return [] if self._last_draw is None else [self._last_draw]
 
     def _dropout(self, tensor: Tensor, rate: float, _: bool | None) -> tuple[Tensor, Tensor]:
-        self._last_draw = draw_mask(self._last_draw, tensor.numel(), 1 - rate)
+        self._last_draw = _draw_mask(self._last_draw, tensor.numel(), 1 - rate)
         mask = self._last_draw.view(tensor.shape)
         bools = mask.bool()
         self._masks.append((bools, mask))
@@ -93,6 +90,16 @@ def _checked(targets: Tensor, classes: int, ignored: int) -> Tensor:
 
 
 _check_targets = define("targets", "(Tensor targets, int classes, int ignored) -> Tensor", _checked)
+
+
+def _mask(after: Tensor | None, size: int, kept: float) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu").bernoulli_(kept)
+
+
+# Generated code reads bytes five times as fast as bools.
+_draw_mask = define(
+    "mask", "(Tensor? after, SymInt size, float kept) -> Tensor", _mask, torch.Tag.nondeterministic_seeded
+)
 
 
 def _is_usual_dropout(tensor: Tensor, rate: Any, training: bool | None) -> bool:

@@ -1,12 +1,12 @@
 """Operations that the compiler cannot look into, such as twins of torch's, for which it calls torch's own kernel."""
 
-from __future__ import annotations
-
 import functools
 import re
-from typing import Any, Callable
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import Tensor
 
 _library = torch.library.Library("stepfn", "FRAGMENT")
 # Generated code calls these in place of `torch.ops.stepfn`, which saves a trip through the dispatcher.
@@ -27,32 +27,14 @@ def is_in_place(op: Any) -> bool:
 
 
 @functools.cache
-def twin(op: Any) -> Any:
-    """`op`, returning a new tensor where it would have worked in place."""
-    in_place = is_in_place(op)
+def twin(op: Any, random: bool = False) -> Any:
+    """`op`, with a new tensor where it would work in place. A random one first takes a result to wait for."""
+    fresh = (torch.empty_like if random else Tensor.clone) if is_in_place(op) else lambda first: first
 
-    def run(first: Any, *args: Any, **kwargs: Any) -> Any:
-        return op(first.clone() if in_place else first, *args, **kwargs)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return op(fresh(args[random]), *args[random + 1 :], **kwargs)
 
-    return define(_name(op), f"({_arguments_and_results(op)}", run)
-
-
-@functools.cache
-def ordered_twin(op: Any) -> Any:
-    """Like `twin`, for a random `op`, with a first argument that only makes it wait for another."""
-    in_place = is_in_place(op)
-
-    def run(after: Any, first: Any, *args: Any, **kwargs: Any) -> Any:
-        return op(torch.empty_like(first) if in_place else first, *args, **kwargs)
-
-    signature = f"(Tensor? after, {_arguments_and_results(op)}"
-    return define(_name(op), signature, run, torch.Tag.nondeterministic_seeded)
-
-
-def _name(op: Any) -> str:
-    return str(op).replace(".", "_")
-
-
-def _arguments_and_results(op: Any) -> str:
-    text = re.sub(r"\(\w!\)", "", str(op._schema).partition("(")[2])
-    return re.sub(r"\bfrom\b", "start", text)  # Inductor makes a Python signature of it
+    signature = re.sub(r"\(\w!\)", "", str(op._schema).partition("(")[2])
+    signature = re.sub(r"\bfrom\b", "start", signature)  # Inductor makes a Python signature of it
+    start, tags = ("(Tensor? after, ", [torch.Tag.nondeterministic_seeded]) if random else ("(", [])
+    return define(str(op).replace(".", "_"), start + signature, run, *tags)

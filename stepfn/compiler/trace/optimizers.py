@@ -1,11 +1,9 @@
 """Tracing torch.optim's own `step`, on a stand-in that has tensors where a schedule may change a number."""
 
-from __future__ import annotations
-
 import collections
 import inspect
-from typing import Any, Callable, Hashable, Iterator, NamedTuple, Sequence
-from unittest import mock
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import optree
 import torch
@@ -14,16 +12,18 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.overrides import TorchFunctionMode
 
-from stepfn.core.devices import widest_float
-from stepfn.core.gradients import Gradients
-
+from ...body.norms import Verdict, clip_
+from ...core.devices import widest_float
+from ...core.gradients import Gradients
+from ..patches import patched
 from .tracing import NotYet
 
 # Exact classes: a subclass may count or decide things in Python.
-TRACEABLE = {
+ELEMENTWISE = {
     *(optim.SGD, optim.Adam, optim.AdamW, optim.NAdam, optim.RAdam, optim.Adamax),
-    *(optim.Adadelta, optim.Adagrad, optim.RMSprop, optim.Muon),
+    *(optim.Adadelta, optim.Adagrad, optim.RMSprop),
 }
+TRACEABLE = {*ELEMENTWISE, optim.Muon}
 # Optimizers branch on whether these are 0, so 0 stays a constant.
 SCHEDULED_UNLESS_ZERO = ("momentum", "weight_decay")
 # These choose a kernel, not a result.
@@ -39,8 +39,8 @@ def obstacle(optimizer: Optimizer, sharded: bool) -> str | None:
     kind = type(optimizer)
     if kind not in TRACEABLE:
         return f"{kind.__module__}.{kind.__name__} is not an optimizer that stepfn can trace"
-    if sharded and kind is optim.Muon:
-        return "Muon needs whole matrices, and these are sharded"
+    if sharded and kind not in ELEMENTWISE:
+        return f"{kind.__name__} needs whole matrices, and these are sharded"
     own_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     if own_hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
         return f"{kind.__name__} has step hooks"
@@ -67,7 +67,10 @@ class Described(NamedTuple):
 class Describer:
     """Reads the optimizers afresh on each call, so that any edit to them takes effect."""
 
-    def __init__(self, device: torch.device, upload: Callable[[Tensor], Tensor]) -> None:
+    def __init__(
+        self, optimizers: Sequence[Optimizer], device: torch.device, upload: Callable[[Tensor], Tensor]
+    ) -> None:
+        self._optimizers = optimizers
         self._dtype = widest_float(device)
         self._device = device
         self._upload = upload
@@ -76,8 +79,8 @@ class Describer:
         self._layout: Layout = ()
         self._scheduled = torch.empty(0)
 
-    def __call__(self, optimizers: Sequence[Optimizer]) -> Described:
-        settings, states = [], []
+    def __call__(self) -> Described:
+        optimizers, settings, states = self._optimizers, [], []
         for optimizer in optimizers:
             state_of = optimizer.state.get
             for group in optimizer.param_groups:
@@ -138,8 +141,11 @@ def traced_step(
     states: list[dict[str, Any]],
     scheduled: Tensor,
     grads: Gradients,
-    skipped: Tensor | None,
+    verdict: Verdict | None,
 ) -> None:
+    skipped = None if verdict is None else verdict.skipped
+    if verdict is not None:
+        clip_(grads.values(), verdict)
     changing: list[Tensor] = optree.tree_leaves([item for item in zip(params, states) if item[0] in grads])  # type: ignore[arg-type]
     values = scheduled.unbind()
     remaining_params, remaining_values = iter(zip(params, states)), iter(values)
@@ -148,7 +154,7 @@ def traced_step(
         before = [] if skipped is None else [tensor.clone() for tensor in changing]
         for param, grad in grads.items():
             param.grad = grad
-        with _Scheduled(values), mock.patch.object(torch.compiler, "is_compiling", return_value=True):
+        with _Scheduled(values), patched(torch.compiler, "is_compiling", lambda: True):
             for kind, groups in layout:
                 inspect.unwrap(kind.step)(_stand_in(kind, groups, remaining_params, remaining_values))  # type: ignore[attr-defined]
         if sizes != [len(state) for state in states]:

@@ -4,9 +4,8 @@ They enter a trace as 0-d tensors and are read with `item()`. Left like that, ea
 frozen into the graph. So the arithmetic on them is redone in float64 tensors, and the reads are dropped.
 """
 
-from __future__ import annotations
-
-from typing import Any, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import optree
 import torch
@@ -17,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import TensorReferenceAnalysis
 
-from stepfn.core.devices import widest_float
+from ...core.devices import widest_float
 
 aten = torch.ops.aten
 

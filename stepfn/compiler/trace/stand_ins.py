@@ -4,9 +4,8 @@ Dynamo's own stand-ins cannot be reused: its guards are final once the loss is c
 may assume more about the sizes.
 """
 
-from __future__ import annotations
-
-from typing import Any, Callable, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn

@@ -1,9 +1,8 @@
 """Tracing a function of tensors, backward and in-place updates included, into one graph of ATen operations."""
 
-from __future__ import annotations
-
 import collections
-from typing import Any, Callable, NamedTuple, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import optree
 import torch
@@ -88,7 +87,8 @@ class Rewriting(TorchDispatchMode):
         self._rewrites = rewrites
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if isinstance(op, torch._ops.OpOverload):
+        # An error while C++ asks a tensor for its device would abort the process.
+        if isinstance(op, torch._ops.OpOverload) and op.namespace != "prim":
             for rewrite in self._rewrites:
                 result = rewrite(op, args, kwargs or {})
                 if result is not NotImplemented:

@@ -1,0 +1,114 @@
+"""The update as a program of its own, and the optimizers and the window as any program takes them."""
+
+import contextlib
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..body.close import Outcome
+from ..body.health import Health
+from ..body.mean import Mean
+from ..body.norms import norm_of
+from ..core.counts import Count
+from ..core.devices import widest_float
+from ..core.shards import local_part
+from ..core.trees import map_leaves
+from ..parts.backend import Compilers, GraphCompiler
+from ..parts.optimizers import Owned
+from ..parts.plan import UPDATE, Planner
+from ..parts.recipe import Recipe
+from ..parts.replicas import Replicas
+from . import bodies
+from .bodies import FlatMean, UpdateState
+from .programs import Program, Programs, Run
+from .trace.optimizers import ELEMENTWISE, Describer, obstacle
+from .trace.tracing import Call
+
+RANKS_DIFFER = "the ranks cannot all compile it in the same way"
+
+
+class Updates(Programs):
+    def __init__(self, recipe: Recipe, compilers: Compilers, planner: Planner, replicas: Replicas | None) -> None:
+        super().__init__(compilers, planner)
+        self.recipe = recipe
+        self.describe = Describer(recipe.optimizers, compilers.plain.device, compilers.plain.upload)
+        self._replicas = replicas
+        self._sharded = replicas is not None and replicas.sharded
+        self._trait = "elementwise" if ELEMENTWISE.issuperset(map(type, recipe.optimizers)) else "traceable"
+        planner.learn(compiles_update=True)
+
+    def read_optimizers(self, owned: Owned) -> None:
+        """They may have gained or lost a hook, or parameters, since the last look."""
+        trait, planner = self._trait, self._planner
+        for optimizer in self.recipe.optimizers:
+            if self.recipe.passes_closure:
+                trait = "closure"
+                planner.report.decline(UPDATE, f"{type(optimizer).__name__} is given a closure")
+            elif reason := obstacle(optimizer, self._sharded):
+                trait = "opaque"
+                planner.report.decline(UPDATE, reason)
+        planner.learn(optimizer=trait, tensors=len(owned.params))
+        if self._replicas is not None:
+            self._replicas.route = planner.plan.update_route
+
+    def update(self, mean: Mean, owned: Owned, health: Health, tainted: Tensor | None) -> Outcome | None:
+        self.read_optimizers(owned)
+        route = self._planner.plan.update_route
+        if not route:
+            return None
+        if self._replicas is not None and self._replicas.agreed_route != route:
+            self._planner.report.decline(UPDATE, RANKS_DIFFER)
+            return None
+        optimizers, window = self.describe(), self.flat(mean, owned, weighted=False)
+        norm = norm_of(list(mean.grads.values())) if self._sharded else None
+        state = UpdateState(owned.params, health, optimizers.states, optimizers.scheduled, window, tainted, norm)
+        tensors = [*owned.params, *health.tensors(), *optimizers.tensors, *window.tensors()]
+        tensors += [tensor for tensor in (tainted, norm) if tensor is not None]
+        if self._sharded:  # once the norm is known, the update of each element needs no other
+            tensors, state = list(map(local_part, tensors)), map_leaves(local_part, state)
+        call = partial(Call, partial(bodies.update_only, self.recipe.policy, optimizers.layout), state)
+        key = (optimizers.key, window.key(), tainted is None, self._planner.plan.update == "tensorwise")
+        outcome: Outcome | None = self.run(UPDATE, key, (), tensors, call)
+        return outcome
+
+    def start_tensorwise(self, owned: Owned, health: Health) -> None:
+        """So that its kernels are built in the background while the model's graph is compiled."""
+        assert self._compilers.tuned is not None
+        optimizers = self.describe()
+        grads = [torch.empty_like(param) if param.requires_grad else None for param in owned.params]
+        state = UpdateState(
+            owned.params, health, optimizers.states, optimizers.scheduled, FlatMean(health.alarm, grads)
+        )
+        with contextlib.suppress(Exception):  # `update` meets the same error, and reports it
+            self._compilers.tuned.tensorwise(self.recipe.policy, optimizers.layout, state)
+
+    def flat(self, mean: Mean, owned: Owned, weighted: bool) -> FlatMean:
+        items = self.as_tensor(mean.items) if weighted or isinstance(mean.items, Tensor) else None
+        return FlatMean(mean.loss, list(map(mean.grads.get, owned.params)), items)
+
+    def as_tensor(self, count: Count) -> Tensor:
+        if isinstance(count, Tensor):
+            return count
+        compiler = self._compilers.plain
+        return compiler.upload(torch.scalar_tensor(count, dtype=widest_float(compiler.device), device="cpu"))
+
+    def _build(self, part: str, inputs: Sequence[Any], state: list[Tensor], call: Call) -> Program:
+        """Ranks that have agreed on the route all come here at once. It may still fail on only some."""
+        program = super()._build(part, inputs, state, call)
+        route = 0 if program.run is None else self._planner.plan.update_route
+        if self._replicas is None or self._replicas.all_have(route, self._compilers.plain.device):
+            return program
+        self._planner.decline(UPDATE, RANKS_DIFFER)
+        return program._replace(run=None)
+
+    def _compile(
+        self, compiler: GraphCompiler, part: str, inputs: Sequence[Any], state: list[Tensor], call: Call
+    ) -> tuple[Any, Run]:
+        tuned = self._compilers.tuned
+        if tuned is None or compiler is not tuned or self._planner.plan.update != "tensorwise":
+            return super()._compile(compiler, part, inputs, state, call)
+        update = tuned.tensorwise(self.recipe.policy, self.describe().layout, call.state)()
+        return None, lambda _, call: update(call().state)

@@ -1,0 +1,109 @@
+"""The route that a step's calls take, chosen in one place from plain facts."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Collection, Literal, NamedTuple
+
+from ..core.errors import cannot_compile
+from .report import Report
+
+# The parts that can be declined, in the user's words.
+STEP = "the step"
+LOSS = "the loss"
+WHOLE_STEP = "the whole step (forward, backward and update)"
+GRADIENT = "forward and backward"
+FORWARD = "the forward pass"
+UPDATE = "the update"
+RULE = "the rule together with its passes"
+TUNING = "its faster CPU forms"
+
+# Up to this many parameters one graph is quick enough to compile, and in this little work a call for each would show.
+FEW_TENSORS = 16
+FEW_ELEMENTS = 2**21
+
+
+class Plan(NamedTuple):
+    """A one-off, such as a rare shape or the first update, runs eagerly and leaves this alone."""
+
+    loss: Literal["eager", "interpreted", "graph"]  # "interpreted": the captured graph, on torch's own kernels
+    update: Literal["eager", "closure", "graph", "tensorwise"] | None
+    joined: bool  # the last backward and `close_window` are one graph
+    tuned: bool  # `compiler/cpu`, the first thing that a failure drops
+
+    @property
+    def update_route(self) -> int:
+        """A number on which ranks must agree, or rounding drives their weights apart. 0 is eager."""
+        return {"graph": 1 + self.tuned, "tensorwise": 3}.get(self.update or "", 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Facts:
+    compiles_loss: bool = False
+    compiles_update: bool = False
+    tunable: bool = False
+    optimizer: Literal["closure", "opaque", "traceable", "elementwise"] | None = None
+    tensors: int = 0  # that the optimizers own
+    gradient_hooks: bool = False
+    rule: bool = False
+    accumulates: bool = False
+    ranks: str | None = None  # what they do between backward and the update
+    weights: int = 0  # known only with ranks, whose graphs may differ in size
+    # Of the latest loss graph:
+    elements: int = 0
+    pure: bool = True
+    interpreted: bool = False
+
+
+def choose(facts: Facts, declined: Collection[str]) -> Plan:
+    tuned = facts.tunable and TUNING not in declined
+    plan = Plan("interpreted" if facts.interpreted else "graph", "graph", joined=False, tuned=tuned)
+    if not facts.compiles_loss or LOSS in declined:
+        plan = plan._replace(loss="eager")
+    if facts.optimizer is None or facts.optimizer == "closure":
+        return plan._replace(update=facts.optimizer)
+    if not facts.compiles_update or facts.optimizer == "opaque" or UPDATE in declined:
+        return plan._replace(update="eager")
+    if tuned and facts.optimizer == "elementwise" and _is_large(facts):
+        return plan._replace(update="tensorwise")
+    failed = WHOLE_STEP in declined or RULE in declined
+    return plan._replace(joined=plan.loss == "graph" and not failed and why_apart(facts) is None)
+
+
+def why_apart(facts: Facts) -> str | None:
+    """Why backward and the update are not to be one graph."""
+    reasons = [
+        (facts.ranks, facts.ranks),
+        (facts.gradient_hooks, "hooks see the gradients in between"),
+        (facts.optimizer == "closure", "the optimizer is given a closure"),
+        (facts.rule and facts.accumulates, "the rule replays the window one micro-batch at a time"),
+        (_is_large(facts), "that compiles sooner for a model of this size"),
+        (facts.rule and not facts.pure, "the loss changes Python state, so it must really be called for each pass"),
+    ]
+    return next((reason for holds, reason in reasons if holds), None)
+
+
+def _is_large(facts: Facts) -> bool:
+    heavy = (facts.weights if facts.ranks else facts.elements) > FEW_ELEMENTS
+    return facts.tunable and (facts.tensors > FEW_TENSORS or (heavy and not facts.rule))  # a rule gains from one graph
+
+
+class Planner:
+    """Chooses again whenever a fact changes or a part is declined."""
+
+    def __init__(self, facts: Facts, report: Report, required: bool = False) -> None:
+        self.facts, self.report, self.required = facts, report, required
+        self._declined: set[str] = set()
+        self.plan = choose(facts, self._declined)
+
+    def learn(self, **news: Any) -> None:
+        if not news.items() <= vars(self.facts).items():
+            self.facts = dataclasses.replace(self.facts, **news)
+            self.plan = choose(self.facts, self._declined)
+
+    def decline(self, part: str, reason: str) -> None:
+        if self.required and part in (STEP, GRADIENT, FORWARD):
+            raise cannot_compile(reason)
+        self.report.decline(part, reason)
+        self._declined.add(part)
+        self.plan = choose(self.facts, self._declined)
