@@ -391,14 +391,15 @@ def test_joining_a_transposed_tensor_to_an_empty_cache(cpu):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_several_kernels_that_transpose_16_bit_tiles(cpu, dtype):
+@pytest.mark.usefixtures("two_threads")
+def test_several_kernels_that_transpose_16_bit_tiles(cpu):
     def loss_fn(model, *matrices):
-        products = [torch.ones(64, 64)]
+        products = [torch.ones(())]
         for matrix in matrices:  # a product between them keeps the kernels apart
-            products.append((matrix.t().float() * products[-1].mean().cos()).contiguous() @ matrix.float())
+            keys = (matrix[..., 256:512].mT.float() * products[-1].mean().cos()).contiguous()
+            products.append(keys @ keys.new_ones(128, 8))
         return products[-1].mean(), products
 
-    matrices = [torch.randn(size, 64).to(dtype) for size in (128, 96)]
+    matrices = [torch.randn(size, 128, 768).bfloat16() for size in (4, 3)]
     evaluate = cpu._replace(compile=True).eval_step(nn.Identity(), loss_fn=loss_fn)
     assert_close(evaluate(*matrices).aux, loss_fn(None, *matrices)[1], 1e-4)
