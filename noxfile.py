@@ -17,7 +17,7 @@ if shutil.which("pyenv"):  # it hides the Pythons that are installed but not sel
 
 ROOT = Path(__file__).resolve().parent
 PYTHON = (ROOT / ".python-version").read_text().strip()
-XLA_PYTHON = "3.13"  # the newest that torch_xla is built for
+XLA_PYTHON = ">=3.12,!=3.13.0,<3.14"  # torch_xla ends at 3.13, and 3.13.0 cannot capture a loss
 IPU_PYTHON = "3.8"  # the only one that PopTorch is built for
 QUICK_NOTEBOOKS = ["notebooks/quick_start.ipynb", "notebooks/unit_testing.ipynb"]
 XLA_NOTEBOOK = "notebooks/xla.ipynb"

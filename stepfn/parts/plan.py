@@ -102,7 +102,7 @@ class Planner:
             self.plan = choose(self.facts, self._declined)
 
     def decline(self, part: str, reason: str) -> None:
-        if self.required and part in (STEP, GRADIENT, FORWARD):
+        if self.required and part in (STEP, LOSS, GRADIENT, FORWARD):
             raise cannot_compile(reason)
         self.report.decline(part, reason)
         self._declined.add(part)

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..body.close import Outcome
 from ..body.health import Health
 from ..body.mean import Mean
-from ..core.errors import cannot_compile, check_choice, first_line
+from ..core.errors import StepError, cannot_compile, check_choice, first_line
 from ..parts.backend import Backend, Compilers
 from ..parts.losses import Forward
 from ..parts.optimizers import Owned
@@ -123,6 +123,8 @@ class Compilation:
 def stepping_down(planner: Planner, part: str) -> Iterator[None]:
     try:
         yield
+    except StepError:
+        raise
     except Exception as error:  # a missing compiler, or a torch whose private names have moved
         logger.debug("Loading the compiler for %s failed", part, exc_info=True)
         planner.decline(part, first_line(error))

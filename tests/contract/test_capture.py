@@ -449,3 +449,12 @@ def test_a_rules_second_pass_validates_too(compiled, monkeypatch):
     with pytest.raises(ValueError, match="constraint"):
         step(-torch.ones(1))
     assert_identical(state_of(model), before)
+
+
+def test_python_3_13_0_leaves_the_loss_eager(cpu, monkeypatch):
+    monkeypatch.setattr("stepfn.compiler.dynamo.graphs.sys", types.SimpleNamespace(version_info=(3, 13, 0, "final", 0)))
+    twins = Twins(cpu, steps_down=True)
+    twins.train(batches(4))
+    assert "loss=eager, update=graph" in twins.step.explain()
+    with pytest.raises(StepError, match=r"3\.13\.1"):
+        Twins(cpu._replace(compile=True)).train(batches(1))

@@ -1,6 +1,7 @@
 """When to capture the loss again, and when to leave a call to the eager path."""
 
 import re
+import sys
 import types
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -44,6 +45,8 @@ class LossGraphs:
         self._captures = self._hits = self._odd_calls = 0
         self._unconfirmed: str | None = None  # why the latest call was not captured
         self._resized: list[str] = []  # the containers whose length caused a capture
+        if sys.version_info[:3] == (3, 13, 0):
+            planner.decline(LOSS, "on Python 3.13.0 Dynamo misses changes to a module; upgrade to 3.13.1 or later")
 
     def run(self, batch: Batch, execute: Execute) -> Traced | None:
         """Run the loss through a captured graph. `None` leaves it to the caller, and then nothing has run."""
