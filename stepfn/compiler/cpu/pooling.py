@@ -29,7 +29,12 @@ class MaxPooling(Rewrite):
         self._latest_backward: tuple[Tensor, Tensor, _Pooled] | None = None
 
     def __call__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op is aten.max_pool2d_with_indices.default and args[0].ndim == 4 and not kwargs:
+        if (
+            op is aten.max_pool2d_with_indices.default
+            and args[0].ndim == 4
+            and args[0].is_floating_point()
+            and not kwargs
+        ):
             pooled = _pool(*args)
             self._pooled[memory_of(pooled.handed_out[1])] = pooled
             return pooled.handed_out

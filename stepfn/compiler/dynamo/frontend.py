@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import AutogradFunctionVariable
 
 from ...core.errors import first_line
 from ..patches import patched
@@ -133,6 +134,7 @@ class Frontend:
             with call.capturing as stack:  # until the graph starts to run
                 stack.enter_context(as_single_nodes())
                 stack.enter_context(deferred_checks())
+                stack.enter_context(patched(AutogradFunctionVariable, "call_apply", _unless_transformed))
                 stack.enter_context(dynamo_config.patch({**SETTINGS, **_harmless_calls()}))
                 # torch logs a traceback when a shape is wrong. The eager run that follows raises the real one.
                 stack.enter_context(patched(FAKE_TENSOR_LOG, "filter", lambda record: not record.exc_info))
@@ -155,6 +157,12 @@ def mark(*values: Tensor) -> Tensor:
 
 
 torch.compiler.allow_in_graph(mark)
+
+
+def _unless_transformed(*args: Any, apply: Any = AutogradFunctionVariable.call_apply, **kwargs: Any) -> Any:
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError("under torch.func, Dynamo leaves out an autograd.Function's own backward")
+    return apply(*args, **kwargs)
 
 
 def _harmless_calls() -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Operations that Inductor would not compile to what torch's own kernels do."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,6 +25,11 @@ INDEXING = {
     *("scatter", "scatter_add", "scatter_reduce", "_index_put_impl", "max_unpool2d", "max_unpool3d"),
 }
 MANY_CLASSES = 256
+# torch mispredicts the layout of their results from channels-last inputs, or refuses those.
+LAYOUT_BOUND = re.compile(r"(replication|reflection)_pad[23]d_backward|(adaptive_|fractional_)?(max|avg)_pool3d.*")
+# Compiled, they lose digits of large numbers, and a window past the edge has the wrong divisor.
+DIVISIONS = {"remainder", "floor_divide"}
+AVERAGES = {"avg_pool2d", "avg_pool2d_backward"}
 
 
 class ExactOps(Rewrite):
@@ -45,8 +51,11 @@ class ExactOps(Rewrite):
         if draws(op, args, kwargs):
             if op._schema.is_mutable and not is_in_place(op):
                 raise NotImplementedError(f"{op} draws random numbers into one of its arguments")
-            result = twin(op, random=True)(self._last_draw, *args, **kwargs)
+            dense = op.overloadpacket is aten.normal
+            result = twin(op, random=True, dense=dense)(self._last_draw, *args, **kwargs)
             self._last_draw = optree.tree_leaves(result)[-1]
+        elif op.namespace == "aten" and "out" not in kwargs and _is_miscompiled(op, args, kwargs):
+            result = _with_torchs_kernel(op, args, kwargs)
         elif op.namespace == "aten" and op.overloadpacket.__name__.rstrip("_") in INDEXING and _is_plain(op, args):
             result = twin(op)(*args, **kwargs)
         else:
@@ -68,6 +77,26 @@ class ExactOps(Rewrite):
             if memory_of(bools) == memory_of(given):
                 return grad * mask * scale
         return NotImplemented
+
+
+def _is_miscompiled(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    name = op.overloadpacket.__name__.strip("_")
+    if name in AVERAGES:
+        return bool(dict(zip((argument.name for argument in op._schema.arguments), args)).get("ceil_mode"))
+    if name in DIVISIONS or (name == "div" and kwargs.get("rounding_mode") == "floor"):
+        return any(arg.is_floating_point() if isinstance(arg, Tensor) else isinstance(arg, float) for arg in args)
+    return LAYOUT_BOUND.fullmatch(name) is not None
+
+
+def _with_torchs_kernel(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if is_in_place(op) or torch.Tag.pointwise in op.tags or op.overloadpacket is aten.floor_divide:
+        # A number in a tensor's place is torch's own convention, which another operation's schema would refuse.
+        numeric = not isinstance(args[1], Tensor) and op._overloadname in ("Tensor", "Tensor_mode", "default")
+        scalar_form = "Scalar_mode" if op._overloadname == "Tensor_mode" else "Scalar"
+        return twin(getattr(op.overloadpacket, scalar_form) if numeric else op)(*args, **kwargs)
+    results = twin(op, dense=True)(*args, **kwargs)
+    layout = suggest_memory_format(args[0])
+    return optree.tree_map(lambda result: result.contiguous(memory_format=layout), results)
 
 
 def _is_plain(op: Any, args: tuple[Any, ...]) -> bool:

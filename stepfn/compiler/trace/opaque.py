@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import optree
 import torch
 from torch import Tensor
 
@@ -27,14 +28,20 @@ def is_in_place(op: Any) -> bool:
 
 
 @functools.cache
-def twin(op: Any, random: bool = False) -> Any:
-    """`op`, with a new tensor where it would work in place. A random one first takes a result to wait for."""
+def twin(op: Any, random: bool = False, dense: bool = False) -> Any:
+    """`op`, with a new tensor where it would work in place.
+
+    Args:
+        random: It first takes a result to wait for.
+        dense: Its results are contiguous. For some layouts torch predicts other strides than its kernel gives.
+    """
     fresh = (torch.empty_like if random else Tensor.clone) if is_in_place(op) else lambda first: first
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        return op(fresh(args[random]), *args[random + 1 :], **kwargs)
+        result = op(fresh(args[random]), *args[random + 1 :], **kwargs)
+        return optree.tree_map(Tensor.contiguous, result) if dense else result
 
     signature = re.sub(r"\(\w!\)", "", str(op._schema).partition("(")[2])
     signature = re.sub(r"\bfrom\b", "start", signature)  # Inductor makes a Python signature of it
     start, tags = ("(Tensor? after, ", [torch.Tag.nondeterministic_seeded]) if random else ("(", [])
-    return define(str(op).replace(".", "_"), start + signature, run, *tags)
+    return define(str(op).replace(".", "_") + "_dense" * dense, start + signature, run, *tags)

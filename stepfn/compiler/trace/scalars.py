@@ -20,10 +20,11 @@ from ...core.devices import widest_float
 
 aten = torch.ops.aten
 
+COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 # Operations that have a form with a tensor in place of each number.
 TAKE_TENSORS = {
     *("add", "sub", "rsub", "mul", "div", "pow", "lerp", "addcmul", "addcdiv", "remainder", "fmod"),
-    *("clamp", "clamp_min", "clamp_max", "eq", "ne", "lt", "le", "gt", "ge", "masked_fill", "fill"),
+    *("clamp", "clamp_min", "clamp_max", "masked_fill", "fill", *COMPARISONS),
 }
 BRANCHING_DERIVATIVES = {"pow", "add", "sub", "addcmul", "addcdiv", "lerp"}
 OPERAND_NAMES = ("input", "other", "exponent", "end", "weight", "tensor1", "tensor2")
@@ -80,8 +81,8 @@ class Scalars(TorchDispatchMode):
         if name.endswith("_"):
             return args[0].copy_(self.pointwise(name[:-1], args, kwargs))
         dtype = _result_dtype(name, [arg for arg in args if isinstance(arg, Tensor)])
-        # As in torch's kernels, half-precision tensors meet a number in float32.
-        wide = torch.promote_types(dtype, torch.float32)
+        # As in torch's kernels, half-precision tensors meet a number in float32, except to be compared with it.
+        wide = dtype if name in COMPARISONS else torch.promote_types(dtype, torch.float32)
 
         def widen(value: Any) -> Any:
             if isinstance(value, torch.SymFloat):
