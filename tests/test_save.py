@@ -1,3 +1,4 @@
+import copy
 import os
 import random
 import signal
@@ -10,7 +11,7 @@ import torch
 import stepfn
 
 from . import checkpoints
-from .harness import CAN_COMPILE, Setup, adamw, assert_close, state_of, with_batch_norm
+from .harness import CAN_COMPILE, Setup, adamw, assert_close, batch, state_of, with_batch_norm
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork")
 FORMAT_1 = Path(__file__).parent / "checkpoints" / "format-1.pt"
@@ -97,3 +98,38 @@ def test_what_the_first_release_saved_resumes(case):
         step(*args)
     assert_close(state_of(model), kept["expected"], 1e-3 if case == "fp16" else 1e-5)
     assert stepfn.EarlyStopping.from_state_dict(kept["stopper"]).best == kept["stopper"]["best"]
+
+
+class WarmUp(torch.optim.lr_scheduler.LRScheduler):
+    """Like many in the wild, it holds a function and other schedulers."""
+
+    def __init__(self, optimizer):
+        self.ramp, self.then = lambda update: (update + 1) / 3, [torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5)]
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        if self.last_epoch < 3:
+            return [rate * self.ramp(self.last_epoch) for rate in self.base_lrs]
+        self.then[0].step()
+        return self.then[0].get_last_lr()
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of|Seems like")
+@pytest.mark.parametrize("as_first_released", [False, True])
+def test_a_scheduler_that_holds_others_resumes(tmp_path, as_first_released):
+    def build():
+        model = with_batch_norm()
+        scheduler = WarmUp(adamw(model))
+        return Setup("cpu", False).train_step(model, scheduler.optimizer, scheduler=scheduler), scheduler
+
+    def rates(step, scheduler, calls):
+        return [(step(*batch()), scheduler.optimizer.param_groups[0]["lr"])[1] for _ in range(calls)]
+
+    first, second = build(), build()
+    rates(*first, 4)
+    stepfn.save(first[0].state_dict(), tmp_path / "state.pt")
+    state = torch.load(tmp_path / "state.pt", weights_only=CAN_COMPILE)
+    if as_first_released:
+        state["schedulers"][0]["state"] = copy.deepcopy(first[1].state_dict())
+    second[0].load_state_dict(state)
+    assert rates(*second, 6) == rates(*first, 6)

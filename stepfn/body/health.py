@@ -18,7 +18,7 @@ WINDOWS_BETWEEN_READS = 50
 INITIAL_SCALE = 2.0**16
 GROWTH_INTERVAL = 2000
 # A scale that reached 0 or infinity could never come back.
-SCALE_RANGE = (2.0**-24, 2.0**64)
+SCALE_RANGE = (2.0**-24, 2.0**96)
 
 
 class LossScale(NamedTuple):
@@ -35,9 +35,9 @@ class Health(NamedTuple):
         return (self.streak, self.alarm, *(self.scale or ()))
 
 
-def initial_health(device: torch.device, scaled: bool) -> Health:
+def initial_health(device: torch.device, scaled: bool, accumulate: int) -> Health:
     streak, alarm = (torch.zeros((), dtype=torch.int32, device=device) for _ in range(2))
-    return Health(streak, alarm, initial_scale(device) if scaled else None)
+    return Health(streak, alarm, initial_scale(device, accumulate) if scaled else None)
 
 
 def next_health(health: Health, loss: Tensor, nonfinite: Tensor, skipped: Tensor) -> Health:
@@ -52,10 +52,11 @@ def next_health(health: Health, loss: Tensor, nonfinite: Tensor, skipped: Tensor
     return Health(streak, alarm, next_scale(health.scale, nonfinite, skipped))
 
 
-def initial_scale(device: torch.device) -> LossScale:
+def initial_scale(device: torch.device, accumulate: int) -> LossScale:
+    # The loss is also divided by `accumulate`. Beyond 128, that would leave small gradients to underflow.
+    value = min(INITIAL_SCALE * 2 ** max(accumulate.bit_length() - 8, 0), SCALE_RANGE[1])
     return LossScale(
-        torch.tensor(INITIAL_SCALE, dtype=torch.float32, device=device),
-        torch.zeros((), dtype=torch.int32, device=device),
+        torch.tensor(value, dtype=torch.float32, device=device), torch.zeros((), dtype=torch.int32, device=device)
     )
 
 
@@ -94,6 +95,6 @@ class Alarm:
                 "stepfn skipped an update because the gradient was not finite. Weights, optimizer state and buffers "
                 "are as they were before that window. Later skips show only in `StepOutput.skipped`.",
                 RuntimeWarning,
-                stacklevel=6,
+                stacklevel=7,
             )
         return streak

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..core import internals
 from ..core.counts import Count
+from ..core.gradients import Gradients
 from ..core.shards import is_sharded, sharded_norm
 from ..core.trees import leaves_of
 from .mean import at_least_float32
@@ -50,6 +51,13 @@ def judge(
 def clip_(grads: Iterable[Tensor], verdict: Verdict) -> None:
     if verdict.factor is not None:
         internals.scale_all_(list(grads), verdict.factor)
+
+
+def spoil_if(bad: Tensor, grads: Gradients) -> None:
+    """Make the norm NaN where `bad`. The mark then travels with the window: to other ranks, and into a checkpoint."""
+    if not internals.is_free_to_read(bad) or bad:
+        param = min(grads, key=lambda param: (grads[param].is_sparse, param.numel() or math.inf))
+        grads[param] = grads[param] * torch.where(bad, torch.nan, 1.0).to(grads[param].dtype)
 
 
 def global_norm(tensors: Any) -> Tensor:

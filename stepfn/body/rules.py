@@ -60,28 +60,41 @@ def apply_rule(
     """
     params = {name: param for param, name in names.items() if param in grads}
     tainted = is_nonfinite(global_norm(list(grads.values()))) if check_finite else None
+    weights = {name: param.detach() for name, param in params.items()}
+    stamp = internals.edit_stamp(weights.values())
 
     def grad_at(other: Named) -> Named:
-        nonlocal tainted
+        nonlocal tainted, stamp
+        _check_unedited(weights, stamp)
         _check_like("What grad_rule passed to grad_at", other, params)
         found = replay({param: _safe_weights(param, other[name], tainted) for name, param in params.items()}).grads
+        stamp = internals.edit_stamp(weights.values())  # a replay writes to sharded ones
         result = {name: found[param] if param in found else torch.zeros_like(param) for name, param in params.items()}
         if tainted is not None:
             tainted = tainted | is_nonfinite(global_norm(list(result.values())))
         return result
 
-    weights = {name: param.detach() for name, param in params.items()}
     given = {name: grads.pop(param) for name, param in params.items()}
     if type(rule) is Sam:  # called directly, it must leave its caller's dict alone
         nearby = rule.worst_nearby(weights, given)
         given.clear()
         result = grad_at(nearby)
     else:
-        result = rule(weights, given, grad_at)
+        result = rule(dict(weights), given, grad_at)
+    _check_unedited(weights, stamp)
     _check_like("What grad_rule returned", result, params)
     # Copies, since clipping works in place and a rule may return anything, the weights included.
     grads.update({param: _copy_like(param, result[name]) for name, param in params.items()})
     return tainted
+
+
+def _check_unedited(weights: Named, stamp: list[tuple[int, int]]) -> None:
+    for name, now, before in zip(weights, internals.edit_stamp(weights.values()), stamp):
+        if now != before:
+            raise StepError(
+                f"grad_rule edited params[{name!r}] in place, which has changed the model's own weight. Pass new "
+                "tensors to grad_at, as in `param + change`."
+            )
 
 
 def _safe_weights(param: Tensor, other: Tensor, tainted: Tensor | None) -> Tensor:

@@ -29,8 +29,9 @@ REFUSED = {
     "_delay_all_reduce_params": "delay_all_reduce_named_params; leave that out",
     "_use_python_reducer": "the Python reducer; leave Dynamo's optimize_ddp at its default",
 }
-# Window numbers are compared modulo this prime, so that the sum of their squares is exact in float32.
-WINDOW_MODULUS = 61
+# Window numbers are compared in digits of this base, so that the sums of their squares are exact in float32.
+WINDOW_BASE = 32
+WINDOW_DIGITS = 8
 # A gradient with this many elements is reduced where it is: a copy among the others costs more than a collective.
 LARGE = 2**20
 
@@ -135,8 +136,15 @@ class Copies(Replicas):
         apart |= large
         dense = [param for param in trained if param not in apart]
         spoilt = bool(buckets) and not norm_of(list(mean.grads.values())).isfinite()
-        window, length, has = place.window % WINDOW_MODULUS, place.micro_batches, [p in mean.grads for p in trained]
-        notes = [1.0, spoilt, window, window**2, length, length**2, *self.votes(), *has]
+        digits = [place.window // WINDOW_BASE**power % WINDOW_BASE for power in range(WINDOW_DIGITS)]
+        has = [param in mean.grads for param in trained]
+        notes = [
+            1.0,
+            spoilt,
+            *self.votes(),
+            *has,
+            *(n**power for n in (*digits, place.micro_batches) for power in (1, 2)),
+        ]
         flat, views = _packed(mean, dense, notes)
         with in_step():
             dist.all_reduce(flat, group=self._group)
@@ -145,11 +153,11 @@ class Copies(Replicas):
         steady = self._last_window in (place.window, place.window - 1) and all(has) and not buckets
         self._last_window = place.window
         if flat.is_cpu or not steady or self.route != self.agreed_route:  # reading would wait for an accelerator
-            items, spoilt, *sums = notes_summed.tolist()
+            items, spoilt, votes, squares, *sums = notes_summed.tolist()
             total = items if flat.is_cpu else total  # of one type on all ranks, whichever have read it
-            self._check_agreement(place, sums[:2], sums[2:4])
-            self.count_votes(sums[4], sums[5], all_count=flat.is_cpu or bool(buckets))
-            used = [param for param, users in zip(trained, sums[6:]) if users]
+            self._check_agreement(place, sums[len(has) :])
+            self.count_votes(votes, squares, all_count=flat.is_cpu or bool(buckets))
+            used = [param for param, users in zip(trained, sums) if users]
         means.mul_(share(1.0, total))
         grads = {param: _as_gradient(param, view) for param, view in zip(dense, views)}
         if spoilt:  # a hook with a memory, such as PowerSGD, would never recover from it
@@ -159,13 +167,14 @@ class Copies(Replicas):
             grads.update(self._average_apart(mean.grads, share(mean.items, total), buckets, alone))
         return Mean(means[-1].real.to(at_least_float32(mean.loss).dtype, copy=True), {p: grads[p] for p in used}, total)
 
-    def _check_agreement(self, place: Place, windows: list[float], lengths: list[float]) -> None:
-        if not self.are_equal(*windows):
+    def _check_agreement(self, place: Place, sums: list[float]) -> None:
+        *same_digits, same_length = map(self.are_equal, sums[::2], sums[1::2])
+        if not all(same_digits):
             raise StepError(
                 f"This rank has closed {place.window} windows, and another rank has not. Load states from the same "
                 "save on all ranks."
             )
-        if not self.are_equal(*lengths):
+        if not same_length:
             raise out_of_step(f"this window has {place.micro_batches} micro-batches here, and another number elsewhere")
 
     def _average_apart(self, mine: Gradients, weight: Any, buckets: list[Any], alone: list[Tensor]) -> Gradients:

@@ -18,6 +18,7 @@ from ..core.errors import StepError, misfit, require_keys
 from ..distributed import plain_names, plain_parameters, share_of
 from ..parts.optimizers import inner_optimizers
 from ..parts.recipe import Recipe
+from .schedulers import load_scheduler, scheduler_state
 
 FORMAT = 1
 
@@ -54,8 +55,7 @@ def objects_state(recipe: Recipe) -> dict[str, Any]:
         "model": {plain_name(key): value for key, value in state.items()},
         "optimizers": [_optimizer_state(optimizer, names) for optimizer in recipe.optimizers],
         "schedulers": [
-            {"class": type(scheduler).__name__, "state": copy.deepcopy(scheduler.state_dict())}
-            for scheduler in recipe.schedulers
+            {"class": type(scheduler).__name__, "state": scheduler_state(scheduler)} for scheduler in recipe.schedulers
         ],
     }
 
@@ -114,7 +114,7 @@ def _load_optimizers(recipe: Recipe, state: Mapping[str, Any]) -> None:
             if "param_groups" in vars(optimizer) and not share_of(optimizer):  # loading replaced the list they shared
                 optimizer.param_groups = inner.param_groups
     for scheduler, saved in zip(recipe.schedulers, copy.deepcopy(state["schedulers"])):
-        scheduler.load_state_dict(saved["state"])
+        load_scheduler(scheduler, saved["state"])
 
 
 def _optimizer_state(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, Any]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import threading
 import warnings
-from typing import Iterator, TypeVar
+from typing import Any, Callable, Iterator, TypeVar, cast
 
 from torch import nn
 
@@ -17,6 +19,16 @@ from ..parts.recipe import Recipe
 from .compilation import Compilation, CompileMode
 
 Self = TypeVar("Self", bound="Step")
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def in_turn(method: Method) -> Method:
+    @functools.wraps(method)
+    def locked(step: Step, /, *args: Any, **kwargs: Any) -> Any:
+        with step._turn:
+            return method(step, *args, **kwargs)
+
+    return cast(Method, locked)
 
 
 class Step:
@@ -34,6 +46,7 @@ class Step:
         )
         self._first_parameter = next(forward.model.parameters(), None)
         self._closed = False
+        self._turn = threading.RLock()  # a step reuses its memory, so threads take turns
 
     def explain(self) -> str:
         """Where the step runs, its plan, what is compiled, what is not and why, and what caused each compile."""

@@ -15,7 +15,7 @@ from ..core.trees import detached, detached_tensor
 from ..parts.backend import Backend
 from ..parts.losses import Forward
 from ..parts.replicas import Replicas, running
-from .base import Step, eval_mode
+from .base import Step, eval_mode, in_turn
 from .compilation import CompileMode
 
 
@@ -42,6 +42,7 @@ class EvalStep(Step):
         self._forward = forward
         self._count_fn = count_fn
 
+    @in_turn
     def __call__(self, /, *args: Any, **kwargs: Any) -> EvalOutput:
         self._check_usable()
         batch = self._place(args, kwargs)

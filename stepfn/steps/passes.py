@@ -12,6 +12,7 @@ from torch import Tensor
 from ..body.close import grad_scale, settled
 from ..body.health import Health
 from ..body.mean import Mean, merge
+from ..body.norms import is_nonfinite, norm_of, spoil_if
 from ..core import buffers, internals
 from ..core.batches import Batch, copy_batch
 from ..core.counts import Count, is_zero_on_host
@@ -93,8 +94,13 @@ class Passes:
             self.show_gradients(self._recipe.hooks.after_backward, window, **details)
 
     def show_gradients(self, hooks: Sequence[Hook], window: Window, **details: Any) -> None:
-        with self.user_code(), lent(window.mean.grads, self.owned.params):
+        """A hook may edit them, but cannot hide an overflow, as clipping by value would."""
+        grads = window.mean.grads
+        bad = is_nonfinite(norm_of(list(grads.values()))) if grads and self._recipe.policy.skip_nonfinite else None
+        with self.user_code(), lent(grads, self.owned.params):
             emit(hooks, self.event(window.last_loss, window.micro_batches, window.number, **details))
+        if bad is not None and grads:
+            spoil_if(bad, grads)
 
     def event(self, loss: Tensor, micro_batches: int, number: int, **details: Any) -> HookEvent:
         return HookEvent(self._recipe.forward.model, self._recipe.optimizer, loss, micro_batches - 1, number, **details)

@@ -26,7 +26,7 @@ from ..parts.streams import get_streams, set_streams
 from ..state.checkpoint import check_objects, load_objects, objects_state
 from ..state.progress import Progress, copied_to, decode, encode
 from ..state.sharded_state import pack, unpack
-from .base import Step, warn_of_dropped
+from .base import Step, in_turn, warn_of_dropped
 from .compilation import CompileMode
 from .passes import Passes
 
@@ -62,7 +62,7 @@ class TrainStep(Step):
         super().__init__(recipe.forward, backend, compile, f", accumulate={recipe.policy.accumulate}", recipe)
         self._recipe = recipe
         self._passes = Passes(recipe, backend, self._compilation, self._ranks)
-        self._health = initial_health(backend.device, scaled=recipe.forward.precision == "fp16")
+        self._health = initial_health(backend.device, recipe.forward.precision == "fp16", recipe.policy.accumulate)
         self._alarm = Alarm(backend.device)
         self._window: Window | None = None
         self._windows_closed = 0
@@ -77,6 +77,7 @@ class TrainStep(Step):
         """Micro-batches in the open window."""
         return 0 if self._window is None else self._window.micro_batches
 
+    @in_turn
     def __call__(self, /, *args: Any, **kwargs: Any) -> StepOutput:
         self._prepare()
         batch = self._place(args, kwargs)
@@ -94,6 +95,7 @@ class TrainStep(Step):
                 buffers.restore(saved)
             raise
 
+    @in_turn
     def flush(self) -> StepOutput | None:
         """Close a short window. `None` if nothing is pending."""
         self._prepare()
@@ -106,6 +108,7 @@ class TrainStep(Step):
             window = window._replace(mean=window.mean._replace(grads=copies))
         return self._close_window(window, aux=None, routine=False)
 
+    @in_turn
     def state_dict(self) -> dict[str, Any]:
         """A copy, on the host, of all that the step needs to go on exactly, from any place in a window."""
         self._prepare()
@@ -117,6 +120,7 @@ class TrainStep(Step):
             return pack(state, recipe.optimizers)
         return state
 
+    @in_turn
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from `state`, which also sets the model, the optimizer, the scheduler and the random streams.
 

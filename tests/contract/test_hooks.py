@@ -5,7 +5,7 @@ import torch
 
 from stepfn import Hooks, StepError
 
-from ..harness import Twins, assert_close, batch, batches, cross_entropy, mlp, sgd
+from ..harness import Twins, assert_close, assert_identical, batch, batches, cross_entropy, mlp, poisoned, sgd, state_of
 
 
 def test_hooks_fire_in_order_on_every_call(setup):
@@ -105,3 +105,19 @@ def test_a_gradient_hook_cannot_reenter_its_step(setup):
     step = setup.train_step(model, sgd(model), 2, hooks=Hooks(on_after_backward=lambda event: step.flush()))
     with pytest.raises(StepError, match="own gradient hook"):
         step(*batch())
+
+
+@pytest.mark.filterwarnings("ignore:stepfn skipped")
+@pytest.mark.parametrize("name", ["on_after_backward", "on_before_optimizer_step"])
+def test_a_hook_cannot_hide_an_overflow(setup, name):
+    def hide(event):
+        for param in event.model.parameters():
+            param.grad = torch.where(param.grad.isfinite(), param.grad, 0.5)
+
+    model = mlp()
+    step = setup.train_step(model, sgd(model), 2, hooks=Hooks(**{name: hide}))
+    assert not [step(*args) for args in batches(4)][-1].skipped
+    before = state_of(model)
+    step(*poisoned())
+    assert step(*batch()).skipped
+    assert_identical(state_of(model), before)

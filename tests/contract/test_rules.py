@@ -351,3 +351,14 @@ def test_a_rule_can_let_go_of_the_first_gradient_before_its_second_pass(rule):
     hooks = Hooks(on_after_backward=watch)
     stepfn.make_train_step(model, sgd(model), loss_fn=cross_entropy, grad_rule=rule, hooks=hooks)(*batch())
     assert alive == [False] * 4
+
+
+@pytest.mark.parametrize("passes", [0, 1])
+def test_a_rule_that_edits_the_weights_is_refused(any_setup, passes):
+    def rule(params, grads, grad_at):
+        params["0.bias"].add_(1)
+        return grad_at(params) if passes else grads
+
+    model = mlp()
+    with pytest.raises(StepError, match=r"edited params\['0.bias'\] in place"):
+        any_setup.train_step(model, sgd(model), grad_rule=rule)(*batch())

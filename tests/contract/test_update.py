@@ -1,4 +1,5 @@
 import copy
+import sys
 import warnings
 from functools import partial
 
@@ -12,6 +13,7 @@ import stepfn
 
 from ..harness import (
     CAN_COMPILE,
+    Setup,
     Twins,
     adamw,
     assert_close,
@@ -273,3 +275,13 @@ def test_tied_weights(setup):
     twins = Twins(setup, tied)
     twins.train(batches(5))
     assert twins.model[2].weight is twins.model[0].weight
+
+
+@modern
+@pytest.mark.parametrize("accumulate", [10**9, sys.maxsize])
+def test_fp16_keeps_its_digits_in_a_window_that_only_a_flush_ends(backend, accumulate):
+    model, args = mlp(), batch()
+    expected = torch.autograd.grad(cross_entropy(model, *args), list(model.parameters()))
+    step = Setup(backend, False).train_step(model, sgd(model), accumulate, precision="fp16")
+    step(*args)
+    assert_close(step.flush().grad_norm, torch.cat([grad.flatten() for grad in expected]).norm(), 1e-3)

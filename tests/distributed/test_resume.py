@@ -136,10 +136,11 @@ def test_a_distributed_checkpoint_cannot_lose_an_unsharded_steps_moments(tmp_pat
         dcp.load({"step": build(wrap("ddp", mlp()), 1)[0]}, checkpoint_id=tmp_path)
 
 
-def test_ranks_that_load_different_saves_are_refused():
+@pytest.mark.parametrize("apart", [1, 61, 32**2, 10**9])
+def test_ranks_that_load_different_saves_are_refused(apart):
     step, model, _ = build(wrap("ddp", mlp()), 1)
-    states = [(step(*batch()), step.state_dict())[1] for _ in range(2)]
-    step.load_state_dict(mine(states))
+    step(*batch())
+    step.load_state_dict({**step.state_dict(), "windows": 1 + mine((0, apart))})
     before = whole_state(model)
     with pytest.raises(StepError, match="same save"):
         step(*batch())
