@@ -60,7 +60,7 @@ def test_remainders_and_quotients_of_large_numbers(cpu):
             stamps % 60.0,
             seconds % minute,
             seconds.clone().remainder_(7),
-            1e9 % seconds.sqrt(),
+            1e9 % (seconds / 4096),
             *quotients,
         )
 
