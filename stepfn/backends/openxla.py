@@ -160,7 +160,7 @@ class _ShapeWatch:
                     f"Argument {name!r} of this step has had {len(shapes)} different shapes, and XLA compiles for "
                     "each. Pad it to a few fixed sizes.",
                     RuntimeWarning,
-                    stacklevel=6,
+                    stacklevel=7,
                 )
                 return
 

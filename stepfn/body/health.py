@@ -95,6 +95,6 @@ class Alarm:
                 "stepfn skipped an update because the gradient was not finite. Weights, optimizer state and buffers "
                 "are as they were before that window. Later skips show only in `StepOutput.skipped`.",
                 RuntimeWarning,
-                stacklevel=7,
+                stacklevel=8,
             )
         return streak

@@ -9,8 +9,9 @@ from torch._C import _increment_version
 from torch._C._dynamo.guards import TensorGuards
 
 from ..core.errors import first_line
+from ..core.interrupts import holding
 from ..parts.backend import Compiled, Compilers, GraphCompiler
-from ..parts.plan import TUNING, Planner
+from ..parts.plan import TUNING, UPDATE, Planner
 from ..parts.report import logger
 from .trace.tracing import Call, NotYet, Trace, memory_of, trace
 
@@ -65,7 +66,8 @@ class Programs:
             if program.state_fits(*state) and (program.sizes_fit is None or program.sizes_fit(inputs)):
                 break
         else:
-            program = self._build(part, inputs, state, call())
+            with holding(part == UPDATE):  # by then the window's gradients cannot be given back
+                program = self._build(part, inputs, state, call())
             if sum(map(len, self._programs.values())) < MOST_KEPT:
                 self._programs.setdefault((key, self._planner.plan.tuned), []).append(program)
         return None if program.run is None else program.run([*inputs, *state], call)

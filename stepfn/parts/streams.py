@@ -36,7 +36,7 @@ def set_streams(backend: Backend, streams: Streams) -> None:
 
 
 def encode_streams(streams: Streams) -> dict[str, Any]:
-    numpy = streams.numpy and (streams.numpy[0], streams.numpy[1].tolist(), *streams.numpy[2:])
+    numpy = streams.numpy and (streams.numpy[0], list(map(int, streams.numpy[1])), *streams.numpy[2:])
     return {**streams._asdict(), "numpy": numpy}
 
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from ..core import internals
 from ..core.errors import StepError
+from ..core.interrupts import protected
 from ..distributed import replicas_of
 from ..parts.backend import Backend
 from ..parts.losses import Forward, refuse_outer_autocast
@@ -23,10 +24,12 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def in_turn(method: Method) -> Method:
+    """Neither another thread nor Ctrl-C finds the method half done."""
+
     @functools.wraps(method)
     def locked(step: Step, /, *args: Any, **kwargs: Any) -> Any:
         with step._turn:
-            return method(step, *args, **kwargs)
+            return protected(method, (step, *args), kwargs)
 
     return cast(Method, locked)
 

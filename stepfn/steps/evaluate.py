@@ -11,6 +11,7 @@ from ..body.mean import at_least_float32, weighted
 from ..core.counts import COUNT_FN_ADVICE, Count, CountFn, count_items
 from ..core.devices import widest_float
 from ..core.errors import StepError
+from ..core.interrupts import holding
 from ..core.trees import detached, detached_tensor
 from ..parts.backend import Backend
 from ..parts.losses import Forward
@@ -52,7 +53,7 @@ class EvalStep(Step):
         with eval_mode(self._forward.model), torch.no_grad(), running(self._ranks):
             result = None if captured is None else captured.evaluate(batch)
             if result is None:
-                with self._backend.eager_context():
+                with self._backend.eager_context(), holding(False):
                     loss, aux = self._forward(*batch)
                 result = detached_tensor(loss), detached(aux)
                 if captured is not None:

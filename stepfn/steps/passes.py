@@ -17,6 +17,7 @@ from ..core import buffers, internals
 from ..core.batches import Batch, copy_batch
 from ..core.counts import Count, is_zero_on_host
 from ..core.gradients import Gradients, gradients_of, lent
+from ..core.interrupts import holding
 from ..core.shards import is_sharded
 from ..core.trees import detached, detached_tensor
 from ..parts.backend import Backend
@@ -50,7 +51,7 @@ class Passes:
         captured = None if empty else self._compilation.captured
         result = None if captured is None else captured.train(batch, self.owned, health, closing)
         if result is None:
-            with self._backend.eager_context():
+            with self._backend.eager_context(), holding(False):
                 loss, aux = recipe.forward(*batch)
             aux = detached(aux)
         elif result.grads or result.outcome is not None:
@@ -70,7 +71,7 @@ class Passes:
     def replay(self, window: Window, health: Health, indices: Iterator[int], weights: Gradients | None = None) -> Mean:
         """The window's loss and unscaled gradient with `weights` in place, leaving no trace."""
         mean, pass_index = None, next(indices)
-        with self._undone(weights or {}), torch.enable_grad():
+        with holding(True), self._undone(weights or {}), torch.enable_grad():
             buffers.restore(window.buffers_before)
             for index, (batch, items, streams, modes) in enumerate(window.recorded, start=1):
                 set_streams(self._backend, streams)
@@ -110,7 +111,8 @@ class Passes:
         """Marks the stretches in which the step must not be entered again."""
         before, self.in_user_code = self.in_user_code, True
         try:
-            yield
+            with holding(False):
+                yield
         finally:
             self.in_user_code = before
 

@@ -17,6 +17,7 @@ from ..core.batches import Batch
 from ..core.counts import Count, weight_of
 from ..core.errors import StepError
 from ..core.gradients import take_gradients
+from ..core.interrupts import holding
 from ..parts.backend import Backend
 from ..parts.closures import ClosureDriver
 from ..parts.hooks import emit
@@ -187,7 +188,8 @@ class TrainStep(Step):
         def update(mean: Mean, tainted: Tensor | None) -> Outcome:
             if self._closures is not None:
                 optimize = partial(self._closures.step, passes.owned.params, mean, replay, edited)
-                return passes.user_code()(apply_update)(health, recipe.policy, optimize, mean, tainted)
+                with passes.user_code(), holding(True):  # a replay's forward pass still lets one through
+                    return apply_update(health, recipe.policy, optimize, mean, tainted)
             self._window = None  # clipping and the optimizer use up its gradients
             outcome = self._compilation.update(mean, passes.owned, health, tainted, routine)
             return outcome or apply_update(
@@ -223,6 +225,7 @@ class TrainStep(Step):
         self._backend.barrier()
         if self._recipe.hooks.after_update:
             details = {"window_loss": window_loss, "grad_norm": grad_norm, "skipped": skipped}
-            emit(self._recipe.hooks.after_update, self._passes.event(loss, size, number, **details))
+            with holding(False):
+                emit(self._recipe.hooks.after_update, self._passes.event(loss, size, number, **details))
         self._alarm.check(self._health, self._windows_closed)
         return StepOutput(loss, aux, True, window_loss, grad_norm, skipped)

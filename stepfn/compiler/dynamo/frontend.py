@@ -18,6 +18,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import AutogradFunctionVariable
 
 from ...core.errors import first_line
+from ...core.interrupts import holding
 from ..patches import patched
 from ..trace.stand_ins import typical
 from .recurrent import RNN_LIMITS, as_single_nodes
@@ -132,6 +133,7 @@ class Frontend:
 
         try:
             with call.capturing as stack:  # until the graph starts to run
+                stack.enter_context(holding(False))
                 stack.enter_context(as_single_nodes())
                 stack.enter_context(deferred_checks())
                 stack.enter_context(patched(AutogradFunctionVariable, "call_apply", _unless_transformed))
