@@ -19,6 +19,7 @@ from ..body.mean import Mean, merge
 from ..body.norms import Policy
 from ..body.rules import apply_rule
 from ..core.gradients import Gradients
+from ..parts.recipe import Pass
 from .trace.draws import SharedDraws
 from .trace.optimizers import Layout, traced_step
 from .trace.stand_ins import SPARSE
@@ -34,7 +35,7 @@ Slots = Sequence[int | None]
 
 class FlatMean(NamedTuple):
     loss: Tensor
-    grads: list[Tensor | None]
+    grads: Sequence[Tensor | None]
     items: Tensor | None = None  # `None` stands for a count that is above 0 and is not needed as a weight
 
     def key(self) -> tuple[bool, ...]:
@@ -58,15 +59,30 @@ class UpdateState(NamedTuple):
     norm: Tensor | None = None
 
 
-def forward_only(module: fx.GraphModule, inputs: list[Any]) -> tuple[list[Any], None]:
-    return _handed_out(module(*inputs), inputs), None
+class Made(NamedTuple):
+    """What a program that runs the loss gives."""
+
+    outputs: list[Any]  # of the loss graph
+    grads: Sequence[Tensor | None] = ()  # with an outcome, for the check alone: the rule's, or else this micro-batch's
+    outcome: Outcome | None = None
+    tainted: Tensor | None = None
+
+    def gradients(self, params: list[Tensor]) -> Gradients:
+        return {param: grad for param, grad in zip(params, self.grads) if grad is not None}
+
+    def as_pass(self, loss: Tensor, aux: Any, params: list[Tensor]) -> Pass:
+        return Pass(loss, aux, {} if self.outcome else self.gradients(params), self.outcome)
+
+
+def forward_only(module: fx.GraphModule, inputs: list[Any]) -> Made:
+    return Made(_handed_out(module(*inputs), inputs))
 
 
 def forward_backward(
     module: fx.GraphModule, slots: Slots, policy: Policy, inputs: list[Any], params: list[Tensor], health: Health
-) -> tuple[list[Any], list[Tensor | None]]:
+) -> Made:
     outputs, grads = _differentiate(module, slots, inputs, params, grad_scale(health, policy))
-    return outputs, [grads.get(param) for param in params]
+    return Made(outputs, [grads.get(param) for param in params])
 
 
 def whole_step(
@@ -82,16 +98,19 @@ def whole_step(
     scheduled: Tensor,
     earlier: FlatMean | None,
     items: Tensor | None,
-) -> tuple[list[Any], Outcome]:
+) -> Made:
     """`inputs` are the loss graph's, then the rule's. With a rule, the window has one micro-batch."""
     inputs, extras = inputs[: len(slots)], inputs[len(slots) :]
     scale, draws, passes = grad_scale(health, policy), SharedDraws(), []
+    evidence: dict[str, Any] = {}
     untouched = _copies(inputs) if rule else []  # buffers as the first pass finds them
 
     def one_pass(inputs: list[Any], weights: list[Tensor]) -> Mean:
         with draws if rule else contextlib.nullcontext():
             outputs, grads = _differentiate(graph.module, slots, inputs, weights, scale)
         passes.append(outputs)
+        if not rule:
+            evidence.update(grads=_cloned(grads, params))
         added = FlatMean(outputs[0], list(map(grads.get, weights)), items).mean(params)
         return merge(None if earlier is None else earlier.mean(params), added)
 
@@ -105,6 +124,7 @@ def whole_step(
         if graph.validates:  # if not valid, the call will raise, so it must change nothing
             passes[0][-1] = valid = torch.stack([outputs[-1] for outputs in passes]).all()
             tainted = ~valid if tainted is None else tainted | ~valid
+        evidence.update({"grads": _cloned(mean.grads, params)} if rule else {}, tainted=tainted)
         return apply_update(health, policy, partial(traced_step, layout, params, states, scheduled), mean, tainted)
 
     apply = None
@@ -112,7 +132,7 @@ def whole_step(
         names = {param: name for param, name in zip(params, rule.names) if name is not None}
         apply = partial(apply_rule, rule.bound(extras), names, replay, policy.skip_nonfinite)
     outcome = close_window(one_pass(inputs, params), scale, update, rule=apply)
-    return passes[0], outcome
+    return Made(passes[0], outcome=outcome, **evidence)
 
 
 def update_only(policy: Policy, layout: Layout, inputs: list[Any], *state: Any) -> Outcome:
@@ -144,6 +164,10 @@ def _differentiate(
     if not grads:
         raise NotYet("the loss has no gradient")
     return handed_out, grads
+
+
+def _cloned(grads: Gradients, params: list[Tensor]) -> list[Tensor | None]:
+    return [grads[param].clone() if param in grads else None for param in params]
 
 
 def _copies(inputs: list[Any]) -> list[Any]:

@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..body.close import Outcome
 from ..body.health import Health
 from ..core import internals
 from ..core.batches import Batch
 from ..core.counts import is_zero_on_host
+from ..core.errors import is_out_of_memory
 from ..core.trees import detached, detached_tensor
 from ..parts.backend import Backend, Compilers
 from ..parts.losses import Forward
@@ -18,82 +19,120 @@ from ..parts.optimizers import Owned
 from ..parts.plan import FORWARD, GRADIENT, WHOLE_STEP, Planner
 from ..parts.recipe import Closing, Pass
 from . import bodies
-from .bodies import FlatMean
+from .bodies import FlatMean, Made
+from .check import next_check
+from .check.passes import PassCheck, Training, Trial
 from .dynamo.frontend import CapturedGraph
 from .dynamo.graphs import LossGraphs, Traced
 from .dynamo.rules import CapturedRule, RuleGraphs
-from .programs import Programs
+from .programs import Programs, Ready, raised
 from .trace.tracing import Call
 from .updates import Updates
 
-# The loss graph's outputs, and what else a program made.
-Ran = tuple[list[Any], Any]
+# A program's edits to tensors up to this size are undone if it raises.
+MOST_ELEMENTS_UNDONE = 2**16
+
+Find = Callable[[CapturedGraph, Sequence[Any]], Ready | None]
+
+
+class _Leave(Exception):
+    """Ends Dynamo's call at its graph, before it replays the loss's side effects."""
 
 
 class Captured:
     def __init__(
         self, forward: Forward, backend: Backend, compilers: Compilers, planner: Planner, updates: Updates | None
     ) -> None:
+        self._forward = forward
         self._backend = backend
         self._graphs = LossGraphs(forward, planner)
         self._compilers = compilers
         self._planner = planner
         self._updates = updates
         self._programs: dict[tuple[CapturedGraph, ...], Programs] = {}
+        self._suspect: tuple[str, str] | None = None  # a part that failed in this call, and how
         rule = None if updates is None else updates.recipe.grad_rule
         self._rules = None if rule is None else RuleGraphs(rule, planner)
 
     def ran_eagerly(self) -> bool:
         """Note that a call which was left to the eager path has worked. Returns whether that is now the rule."""
         self._graphs.confirm_failure()
-        return self._graphs.gave_up
+        if self._suspect is not None:
+            self._planner.reject(*self._suspect)
+        return self._graphs.gave_up or self._planner.plan.loss == "eager"
 
     def evaluate(self, batch: Batch) -> tuple[Tensor, Any] | None:
-        result = self._run_loss(batch, self._evaluate_graph)
-        return None if result is None else (detached_tensor(result[0]), result[1])
+        result = self._run_loss(batch, self._find_forward, None)
+        return None if result is None else (detached_tensor(result.loss), result.aux)
 
     def train(self, batch: Batch, owned: Owned, health: Health, closing: Closing | None) -> Pass | None:
+        assert self._updates is not None
         rule = None
         if self._rules is not None:  # it is captured first, since a capture cannot begin inside another's graph
             rule = self._rules.current(owned) if closing is not None and self._planner.plan.joined else None
             closing = closing if rule else None
-        result = self._run_loss(batch, partial(self._train_graph, owned, health, closing, rule))
-        if result is None:
-            return None
-        loss, aux, made = result
-        if isinstance(made, Outcome):
-            return Pass(loss, aux, {}, made)
-        return Pass(loss, aux, {param: grad for param, grad in zip(owned.params, made or ()) if grad is not None})
+        find = partial(self._find_training, owned, health, closing, rule)
+        return self._run_loss(batch, find, Training(self._updates.recipe, owned, health))
 
-    def _run_loss(
-        self, batch: Batch, run_graph: Callable[[CapturedGraph, Sequence[Any]], Ran | None]
-    ) -> tuple[Tensor, Any, Any] | None:
-        """The loss, the aux, and what else `run_graph` made. If it declines, the captured graph runs as it is."""
-        ran: Ran = ([], None)
-        given: Sequence[Any] = ()
+    def _run_loss(self, batch: Batch, find: Find, training: Training | None) -> Pass | None:
+        ran: list[Any] = []
+        self._suspect = None
 
         def execute(graph: CapturedGraph, inputs: Sequence[Any]) -> Sequence[Any]:
-            nonlocal ran, given
-            result = run_graph(graph, inputs)
-            if result is None:
-                with self._backend.eager_context():
-                    return graph.module.forward(*inputs)  # type: ignore[no-any-return]
-            ran, given = result, inputs
-            return ran[0]
+            ready = find(graph, inputs)
+            if ready is not None and ready.program.due <= self._planner.calls:
+                raise _Leave(Trial(ready, graph, inputs, self._graphs.python_draws()))
+            made = None if ready is None else self._run_checked(ready, graph.validates)
+            if made is None:
+                self._graphs.python_draws().rewind()
+                raise _Leave(None)
+            ran[:] = made, inputs
+            return made.outputs
 
-        traced = self._graphs.run(batch, execute)
-        if traced is None:
+        try:
+            traced = self._graphs.run(batch, execute)
+        except _Leave as leave:
+            (trial,) = leave.args
+        else:
+            if traced is None:
+                return None
+            made, inputs = ran
+            aux = None if traced.aux is None else _aux(traced, made.outputs, inputs)
+            return made.as_pass(traced.loss, aux, training.owned.params if training else [])  # type: ignore[no-any-return]
+        return trial and self._check(trial, batch, training)
+
+    def _check(self, trial: Trial, batch: Batch, training: Training | None) -> Pass | None:
+        finding = PassCheck(trial, self._forward, self._backend, batch, training).run()
+        if finding.fault:
+            self._planner.reject(finding.part, finding.fault)
+        elif finding.passed:
+            trial.ready.program.due = next_check(self._planner.calls)
+        return finding.result
+
+    def _run_checked(self, ready: Ready, validates: bool) -> Made | None:
+        """Run a program that has passed its check. If it fails, the eager path shows whether the batch is to blame."""
+        effects, undo = ready.program.effects, _nothing
+        if (effects.edited or effects.draws) and (validates or self._backend.device.type == "cpu"):
+            undo = _undoing(ready)
+        try:
+            made: Made = ready.run()
+            if validates and not made.outputs[-1]:  # then it has made no update
+                raise ValueError("a distribution was given an argument or a sample outside its constraint")
+        except Exception as error:
+            if is_out_of_memory(error) or not undo():  # memory may run out in the middle of an update
+                raise
+            self._suspect = ready.part, raised(error)
             return None
-        return traced.loss, None if traced.aux is None else _aux(traced, ran[0], given), ran[1]
+        return made
 
-    def _evaluate_graph(self, graph: CapturedGraph, inputs: Sequence[Any]) -> Ran | None:
+    def _find_forward(self, graph: CapturedGraph, inputs: Sequence[Any]) -> Ready | None:
         programs = self._programs_of(graph)
         call = partial(Call, partial(bodies.forward_only, graph.module), ())
-        ran: Ran | None = programs.run(FORWARD, FORWARD, inputs, [], call)
-        self._planner.learn(interpreted=FORWARD in programs.failed)
-        return ran
+        ready = programs.find(FORWARD, FORWARD, inputs, [], call)
+        self._planner.learn(obstructed=FORWARD in programs.failed)
+        return ready
 
-    def _train_graph(
+    def _find_training(
         self,
         owned: Owned,
         health: Health,
@@ -101,13 +140,13 @@ class Captured:
         rule: CapturedRule | None,
         graph: CapturedGraph,
         inputs: Sequence[Any],
-    ) -> Ran | None:
+    ) -> Ready | None:
         planner, updates, first = self._planner, self._updates, not self._programs
         assert updates is not None
         programs, reason, policy = self._programs_of(graph), _needs_autograd(inputs), updates.recipe.policy
         if reason is not None:
             planner.decline(GRADIENT, reason)
-        planner.learn(elements=graph.elements, pure=graph.pure, interpreted=bool(reason) or GRADIENT in programs.failed)
+        planner.learn(elements=graph.elements, pure=graph.pure, obstructed=bool(reason) or GRADIENT in programs.failed)
         if planner.plan.loss != "graph":
             return None
         if first and planner.plan.update == "tensorwise":
@@ -115,11 +154,11 @@ class Captured:
         slots = tuple(map(owned.position.get, map(id, inputs)))
         others = [value if slot is None else None for value, slot in zip(inputs, slots)]
         state = [*owned.params, *health.tensors()]
-        ran: Ran | None = None
+        ready = None
         if closing is not None and planner.plan.joined:
             optimizers, (earlier, items) = updates.describe(), _window(updates, closing, owned)
             window = [*(earlier.tensors() if earlier else ()), *(() if items is None else (items,))]
-            ran = (self._programs_of(graph, rule.graph) if rule else programs).run(
+            ready = (self._programs_of(graph, rule.graph) if rule else programs).find(
                 WHOLE_STEP,
                 (slots, optimizers.key, earlier and earlier.key(), len(window), rule and (rule.names, rule.roles)),
                 others + rule.extras if rule else others,
@@ -129,7 +168,7 @@ class Captured:
                     (owned.params, health, optimizers.states, optimizers.scheduled, earlier, items),
                 ),
             )
-        return ran or programs.run(
+        return ready or programs.find(
             GRADIENT,
             (slots, len(state)),
             others,
@@ -144,6 +183,28 @@ class Captured:
             cause = graphs[-1].cause or graphs[0].cause
             programs = self._programs[graphs] = Programs(self._compilers, self._planner, examples, cause)
         return programs
+
+
+def _nothing() -> bool:
+    return True
+
+
+def _undoing(ready: Ready) -> Callable[[], bool]:
+    """What takes back a program's edits and draws, and returns whether it could."""
+    edited = ready.edited()
+    copies = [tensor.detach().clone() for tensor in edited if tensor.numel() <= MOST_ELEMENTS_UNDONE]
+    stream = torch.get_rng_state() if ready.program.effects.draws else None
+
+    def undo() -> bool:
+        if len(copies) < len(edited):
+            return False
+        for tensor, values in zip(edited, copies):
+            tensor.detach().copy_(values)
+        if stream is not None:
+            torch.set_rng_state(stream)
+        return True
+
+    return undo
 
 
 def _window(updates: Updates, closing: Closing, owned: Owned) -> tuple[FlatMean | None, Tensor | None]:

@@ -18,7 +18,7 @@ from .trace.exact_ops import DenseJoins, ExactOps, PlainViews
 from .trace.tracing import Rewrite
 
 SETTINGS = {
-    "size_asserts": False,  # every input is guarded before the call
+    "size_asserts": True,  # torch's kernels do not always give the layout that it predicts
     "alignment_asserts": False,
     # Round half precision where eager does. Earlier versions fail on this for the CPU.
     "emulate_precision_casts": torch.__version__ >= "2.13",

@@ -1,5 +1,6 @@
 """Compiled programs, found by what they were specialised on."""
 
+import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,9 +12,10 @@ from torch._C._dynamo.guards import TensorGuards
 from ..core.errors import first_line
 from ..core.interrupts import holding
 from ..parts.backend import Compiled, Compilers, GraphCompiler
-from ..parts.plan import TUNING, UPDATE, Planner
+from ..parts.plan import TUNING, UPDATE, WHOLE_STEP, Planner
 from ..parts.report import logger
-from .trace.tracing import Call, NotYet, Trace, memory_of, trace
+from .patches import sparing_streams
+from .trace.tracing import Call, Effects, NotYet, Trace, memory_of, trace
 
 MOST_PROGRAMS = 8
 MOST_KEPT = 64  # a per-tensor update has a cheap variant for every set of gradients
@@ -29,10 +31,32 @@ class Unsettled(Exception):
     """There have been too many variants to compile another."""
 
 
-class Program(NamedTuple):
-    state_fits: Callable[..., bool]
-    sizes_fit: Callable[[Sequence[Any]], bool] | None = None
+@dataclasses.dataclass
+class Program:
     run: Run | None = None  # `None` records a failure, so that it is not repeated
+    sizes_fit: Callable[[Sequence[Any]], bool] | None = None
+    effects: Effects = Effects()  # noqa: RUF009
+    miniature: Callable[[Any], Any] | None = None  # a small copy of a call's state, on which it can run as well
+    state_fits: Callable[..., bool] = lambda *_: True
+    due: float = 0  # the call from which on it must be checked before it is used
+
+
+class Ready(NamedTuple):
+    """A program, and a call that it fits."""
+
+    program: Program
+    part: str
+    values: list[Any]
+    call: Callable[[], Call]
+
+    def run(self) -> Any:
+        return self.program.run(self.values, self.call)  # type: ignore[misc]
+
+    def changed(self) -> list[Tensor]:
+        return [self.values[index] for index in self.program.effects.changed]
+
+    def edited(self) -> list[Tensor]:
+        return [self.values[index] for index in self.program.effects.edited]
 
 
 class Programs:
@@ -50,10 +74,10 @@ class Programs:
         self._parts_compiled: set[str] = set()
         self._attempts = 0
 
-    def run(
+    def find(
         self, part: str, key: Hashable, inputs: Sequence[Any], state: list[Tensor], call: Callable[[], Call]
-    ) -> Any:
-        """The result of `call()`, compiled. `None` if it cannot be, and then nothing has run.
+    ) -> Ready | None:
+        """`call()`, compiled. `None` if it cannot be.
 
         Args:
             part: What it does, in the user's words.
@@ -70,20 +94,20 @@ class Programs:
                 program = self._build(part, inputs, state, call())
             if sum(map(len, self._programs.values())) < MOST_KEPT:
                 self._programs.setdefault((key, self._planner.plan.tuned), []).append(program)
-        return None if program.run is None else program.run([*inputs, *state], call)
+        return None if program.run is None else Ready(program, part, [*inputs, *state], call)
 
     def _build(self, part: str, inputs: Sequence[Any], state: list[Tensor], call: Call) -> Program:
         """With the tuned compiler, and failing that with the plain one."""
-        planner, fits, errors = self._planner, _always, list[str]()
+        planner, fits, errors = self._planner, Program().state_fits, list[str]()
         for compiler in filter(None, (self._compilers.tuned if planner.plan.tuned else None, self._compilers.plain)):
             try:
                 fits = TensorGuards(*state, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-                program = Program(fits, *self._compile(compiler, part, inputs, state, call))
+                program = dataclasses.replace(self._compile(compiler, part, inputs, state, call), state_fits=fits)
             except NotYet:
-                return Program(fits)
+                return Program(state_fits=fits)
             except Unsettled:
                 planner.report.decline(f"more variants of {part}", UNSETTLED)
-                return Program(fits)
+                return Program(state_fits=fits)
             except Exception as error:
                 logger.debug("Compiling %s failed", part, exc_info=True)
                 errors.append(first_line(error))
@@ -93,12 +117,11 @@ class Programs:
                 return program
         planner.decline(part, errors[-1])
         self.failed.add(part)
-        return Program(fits)
+        return Program(state_fits=fits)
 
     def _compile(
         self, compiler: GraphCompiler, part: str, inputs: Sequence[Any], state: list[Tensor], call: Call
-    ) -> tuple[Any, Run]:
-        """A guard on the sizes, and the function."""
+    ) -> Program:
         if self._attempts >= MOST_PROGRAMS:
             raise Unsettled
         self._attempts += 1
@@ -107,18 +130,22 @@ class Programs:
         gradients = torch.is_grad_enabled()
         with (
             self._planner.report.compiling(part, cause),
+            sparing_streams(),
             torch.inference_mode(False),
             torch.set_grad_enabled(gradients),
         ):
             traced = trace(call, inputs, self._examples, state, compiler.rewrites())
+            if part == WHOLE_STEP and max(traced.effects.edited, default=-1) >= len(inputs):
+                raise NotYet("the loss edits a weight, which the check could not tell from the update")
             values = [*inputs, *state]
             compiled = compiler.compile(traced.module, traced.arguments, [values[index] for index in traced.used])()
         self._parts_compiled.add(part)
-        return traced.size_guard(), _bind(traced, compiled)
+        return Program(_bind(traced, compiled), traced.size_guard(), traced.effects)
 
 
-def _always(*state: Tensor) -> bool:
-    return True
+def raised(error: Exception) -> str:
+    logger.debug("A program raised", exc_info=error)
+    return f"its generated code raised {type(error).__name__}: {first_line(error)}"
 
 
 def _bind(traced: Trace, compiled: Compiled) -> Run:

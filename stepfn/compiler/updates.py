@@ -14,6 +14,7 @@ from ..body.mean import Mean
 from ..body.norms import norm_of
 from ..core.counts import Count
 from ..core.devices import widest_float
+from ..core.errors import is_out_of_memory
 from ..core.shards import local_part
 from ..core.trees import map_leaves
 from ..parts.backend import Compilers, GraphCompiler
@@ -23,7 +24,9 @@ from ..parts.recipe import Recipe
 from ..parts.replicas import Replicas
 from . import bodies
 from .bodies import FlatMean, UpdateState
-from .programs import Program, Programs, Run
+from .check import next_check
+from .check.updates import rehearsed_fault
+from .programs import Program, Programs, Ready, raised
 from .trace.optimizers import ELEMENTWISE, Describer, obstacle
 from .trace.tracing import Call
 
@@ -36,6 +39,7 @@ class Updates(Programs):
         self.recipe = recipe
         self.describe = Describer(recipe.optimizers, compilers.plain.device, compilers.plain.upload)
         self._replicas = replicas
+        self._runs = 0
         self._sharded = replicas is not None and replicas.sharded
         self._trait = "elementwise" if ELEMENTWISE.issuperset(map(type, recipe.optimizers)) else "traceable"
         planner.learn(compiles_update=True)
@@ -71,8 +75,35 @@ class Updates(Programs):
             tensors, state = list(map(local_part, tensors)), map_leaves(local_part, state)
         call = partial(Call, partial(bodies.update_only, self.recipe.policy, optimizers.layout), state)
         key = (optimizers.key, window.key(), tainted is None, self._planner.plan.update == "tensorwise")
-        outcome: Outcome | None = self.run(UPDATE, key, (), tensors, call)
+        ready = self.find(UPDATE, key, (), tensors, call)
+        self._runs += 1
+        if ready is None or (ready.program.due <= self._clock() and not self._passes(ready, owned, state)):
+            return None
+        try:
+            outcome: Outcome = ready.run()
+        except Exception as error:
+            # Memory may run out halfway, and other ranks have not stepped down.
+            if self._replicas is not None or is_out_of_memory(error):
+                raise
+            self._planner.reject(UPDATE, raised(error))
+            return None
         return outcome
+
+    def _clock(self) -> int:
+        """Ranks must check together, and one of them may have made a call that raised."""
+        return self._planner.calls if self._replicas is None else self._runs
+
+    def _passes(self, ready: Ready, owned: Owned, state: UpdateState) -> bool:
+        if not self._planner.facts.compiles_loss:  # an eager step on XLA, which only traces its update
+            return True
+        fault, skipped = rehearsed_fault(self.recipe, owned, ready, state)
+        if self._replicas is not None and not self._replicas.all_have(bool(fault), self._compilers.plain.device):
+            fault = fault or "another rank's update differs from the eager one"
+        if fault:
+            self._planner.reject(UPDATE, fault)
+        elif not skipped:
+            ready.program.due = next_check(self._clock())
+        return not fault
 
     def start_tensorwise(self, owned: Owned, health: Health) -> None:
         """So that its kernels are built in the background while the model's graph is compiled."""
@@ -102,13 +133,13 @@ class Updates(Programs):
         if self._replicas is None or self._replicas.all_have(route, self._compilers.plain.device):
             return program
         self._planner.decline(UPDATE, RANKS_DIFFER)
-        return program._replace(run=None)
+        return Program(state_fits=program.state_fits)
 
     def _compile(
         self, compiler: GraphCompiler, part: str, inputs: Sequence[Any], state: list[Tensor], call: Call
-    ) -> tuple[Any, Run]:
+    ) -> Program:
         tuned = self._compilers.tuned
         if tuned is None or compiler is not tuned or self._planner.plan.update != "tensorwise":
             return super()._compile(compiler, part, inputs, state, call)
         update = tuned.tensorwise(self.recipe.policy, self.describe().layout, call.state)()
-        return None, lambda _, call: update(call().state)
+        return Program(lambda _, call: update(call().state), miniature=tuned.miniature)

@@ -42,7 +42,7 @@ def _values(tensor: Tensor | None) -> Tensor | None:
 def restore(saved: Snapshot) -> None:
     for slots, name, tensor, values in saved:
         slots[name] = tensor  # a forward may have rebound it
-        if tensor is not None and values is not None and _is_writable(tensor):
+        if tensor is not None and values is not None and is_writable(tensor):
             (tensor if tensor.shape == values.shape else tensor.resize_as_(values)).copy_(values)
         elif tensor is not None and values is None and name in LAZY_STATISTICS and not nn.parameter.is_lazy(tensor):
             tensor.fill_(LAZY_STATISTICS[name])
@@ -59,11 +59,11 @@ def restore_if(condition: Tensor, saved: Snapshot) -> None:
     with torch.no_grad():
         for slots, name, _, values in saved:
             current = slots[name]
-            if current is not None and values is not None and _is_writable(current):
+            if current is not None and values is not None and is_writable(current):
                 current.copy_(torch.where(condition, values, current))
 
 
-def _is_writable(tensor: Tensor) -> bool:
+def is_writable(tensor: Tensor) -> bool:
     # Nothing can write to an expanded buffer (BERT's position ids) or an inference tensor, so it has not changed.
     if tensor.is_inference():
         return False

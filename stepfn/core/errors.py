@@ -63,6 +63,10 @@ def misfit(reason: str) -> StepError:
     return StepError(f"The state does not fit this step: {reason}. Build the step as it was when it was saved.")
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or any(text in str(error) for text in ("out of memory", "allocate memory"))
+
+
 def first_line(error: BaseException) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return lines[0][:300] if lines else type(error).__name__

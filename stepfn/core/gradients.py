@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .errors import StepError
+from .shards import is_sharded
 
 Gradients = Dict[Tensor, Tensor]
 
@@ -102,6 +103,26 @@ def shielded(params: list[Tensor]) -> Iterator[None]:
     finally:
         for param in params:
             param.grad = before.get(param)
+
+
+@contextlib.contextmanager
+def swapped(weights: Gradients) -> Iterator[None]:
+    """Give the parameters other values for a while."""
+    originals = {param: param.detach().clone() if is_sharded(param) else param.data for param in weights}
+    try:
+        _put_in_place(weights)
+        yield
+    finally:
+        _put_in_place(originals)
+
+
+def _put_in_place(weights: Gradients) -> None:
+    # Swapping the memory, where adding and subtracting would round and copying would need a third set.
+    for param, values in weights.items():
+        if is_sharded(param):  # FSDP gathers from the memory that it has always had
+            param.detach().copy_(values)
+        else:
+            param.data = values
 
 
 def leaves_behind(loss: Tensor) -> list[Tensor]:

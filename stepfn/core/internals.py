@@ -2,19 +2,38 @@
 
 from __future__ import annotations
 
-from typing import Any, Dict, Iterable, Iterator, Optional
+from typing import Any, Dict, Iterable, Iterator, Optional, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 Slots = Dict[str, Optional[Tensor]]
+Mode = TypeVar("Mode", bound="ThreadMode")
 
 FOREACH_TAKES_TENSORS = "Tensor" in torch.ops.aten._foreach_mul_.overloads()
 
 COMPILED_CHILD = "_orig_mod"
 
 any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+
+class ThreadMode(TorchDispatchMode):
+    """Sees this thread's operations. Entering torch's own class also sets flags that all threads share."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or what the user has compiled would run eagerly
+
+    def __enter__(self: Mode) -> Mode:
+        _push_mode(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _pop_mode()
 
 
 def is_being_traced(tensor: Tensor) -> bool:

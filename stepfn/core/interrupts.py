@@ -1,6 +1,6 @@
 """Ctrl-C waits for the end of a call, except where the call can be abandoned with nothing half done.
 
-Python raises it between any two instructions: between an update and its bookkeeping, or inside a guard that swallows it.
+Python raises it between any two instructions: between an update and its bookkeeping, or in a guard that swallows it.
 """
 
 from __future__ import annotations

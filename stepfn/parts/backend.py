@@ -42,6 +42,9 @@ class TunedCompiler(GraphCompiler, Protocol):
     def tensorwise(self, policy: Policy, layout: Any, state: Any) -> Callable[[], Callable[[Any], Outcome]]:
         """Start to compile an update that calls a kernel for each tensor. The result waits for it."""
 
+    def miniature(self, state: Any) -> Any:
+        """A small copy of `state`, on which such an update can be checked."""
+
 
 class Compilers(NamedTuple):
     plain: GraphCompiler

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, Collection, Literal, NamedTuple
 
-from ..core.errors import cannot_compile
+from ..core.errors import StepError, cannot_compile
 from .report import Report
 
 # The parts that can be declined, in the user's words.
@@ -26,7 +26,7 @@ FEW_ELEMENTS = 2**21
 class Plan(NamedTuple):
     """A one-off, such as a rare shape or the first update, runs eagerly and leaves this alone."""
 
-    loss: Literal["eager", "interpreted", "graph"]  # "interpreted": the captured graph, on torch's own kernels
+    loss: Literal["eager", "graph"]
     update: Literal["eager", "closure", "graph", "tensorwise"] | None
     joined: bool  # the last backward and `close_window` are one graph
     tuned: bool  # `compiler/cpu`, the first thing that a failure drops
@@ -52,14 +52,13 @@ class Facts:
     # Of the latest loss graph:
     elements: int = 0
     pure: bool = True
-    interpreted: bool = False
+    obstructed: bool = False  # it has no program, though a later graph may
 
 
 def choose(facts: Facts, declined: Collection[str]) -> Plan:
     tuned = facts.tunable and TUNING not in declined
-    plan = Plan("interpreted" if facts.interpreted else "graph", "graph", joined=False, tuned=tuned)
-    if not facts.compiles_loss or LOSS in declined:
-        plan = plan._replace(loss="eager")
+    eager = not facts.compiles_loss or LOSS in declined or facts.obstructed
+    plan = Plan("eager" if eager else "graph", "graph", joined=False, tuned=tuned)
     if facts.optimizer is None or facts.optimizer == "closure":
         return plan._replace(update=facts.optimizer)
     if not facts.compiles_update or facts.optimizer == "opaque" or UPDATE in declined:
@@ -93,8 +92,13 @@ class Planner:
 
     def __init__(self, facts: Facts, report: Report, required: bool = False) -> None:
         self.facts, self.report, self.required = facts, report, required
+        self.calls = 0
         self._declined: set[str] = set()
         self.plan = choose(facts, self._declined)
+
+    @property
+    def captures(self) -> bool:
+        return self.facts.compiles_loss and LOSS not in self._declined
 
     def learn(self, **news: Any) -> None:
         if not news.items() <= vars(self.facts).items():
@@ -105,5 +109,16 @@ class Planner:
         if self.required and part in (STEP, LOSS, GRADIENT, FORWARD):
             raise cannot_compile(reason)
         self.report.decline(part, reason)
+        self._drop(part)
+
+    def reject(self, part: str, fault: str) -> None:
+        """A program for `part` has parted from the eager step."""
+        if self.required:
+            raise StepError(f'compile=True, but {fault}. No weight was changed. Use compile="auto" or compile=False.')
+        part = TUNING if self.plan.tuned else LOSS if part in (GRADIENT, FORWARD) else part
+        self.report.reject(part, fault)
+        self._drop(part)
+
+    def _drop(self, part: str) -> None:
         self._declined.add(part)
         self.plan = choose(self.facts, self._declined)

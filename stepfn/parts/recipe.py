@@ -46,7 +46,7 @@ class Closing(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """A micro-batch that has run as far as its gradients, or as the update, or, with neither, only forward."""
+    """A micro-batch that has run as far as its gradients, or as the update, or, in an eval step, only forward."""
 
     loss: Tensor
     aux: Any

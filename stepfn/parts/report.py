@@ -11,6 +11,10 @@ from typing import Iterator
 logger = logging.getLogger("stepfn")
 
 SECONDS_BEFORE_NOTICE = 3.0
+REJECTED = (
+    "stepfn found that %s. This call has the eager result, and the step goes on with plainer code or eagerly; "
+    "`explain()` says which."
+)
 _notice = threading.Lock()  # taken by the first slow compile in the process, and kept
 
 
@@ -20,12 +24,18 @@ class Report:
         self._log = (lambda *_: None) if quiet else logger.log
         self.compiled: list[str] = []
         self._declined: dict[str, str] = {}
+        self._rejected: list[tuple[str, str]] = []
 
     def decline(self, part: str, reason: str) -> None:
         """Say that `part` runs eagerly, once for each reason."""
         if reason not in self._declined:
             self._declined[reason] = part
             self._log(logging.WARNING, "stepfn is not compiling %s: %s", part, reason)
+
+    def reject(self, part: str, fault: str) -> None:
+        """One warning covers all the steps down."""
+        self._log(logging.INFO if self._rejected else logging.WARNING, REJECTED, fault)
+        self._rejected.append((fault, part))
 
     @contextlib.contextmanager
     def compiling(self, part: str, cause: str | None) -> Iterator[None]:
@@ -37,13 +47,13 @@ class Report:
         self._log(logging.INFO, "%s", self.compiled[-1])
 
     def lines(self) -> list[str]:
-        declined = [f"Not compiled: {part}, because {reason}" for reason, part in self._declined.items()]
-        return [*self.compiled, *declined]
+        declined = (*self._declined.items(), *self._rejected)
+        return [*self.compiled, *(f"Not compiled: {part}, because {reason}" for reason, part in declined)]
 
     def summary(self) -> str:
         if not self.compiled:
             return "eager"
-        return "partly compiled" if self._declined else "compiled"
+        return "partly compiled" if self._declined or self._rejected else "compiled"
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:

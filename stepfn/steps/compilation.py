@@ -50,13 +50,14 @@ class Compilation:
 
     @property
     def captured(self) -> Captured | None:
-        return None if self._planner.plan.loss == "eager" else self._captured
+        return self._captured if self._planner.captures else None
 
     def next_call(self, owned: Owned | None = None) -> None:
         self.calls += 1
         if self._waiting and (self._mode is True or self.calls > EAGER_CALLS):
             with self._report.busy():
                 self._start()
+        self._planner.calls = self.calls
         if self._updates is not None and owned is not None:
             self._updates.read_optimizers(owned)
 

@@ -16,9 +16,8 @@ from ..body.norms import is_nonfinite, norm_of, spoil_if
 from ..core import buffers, internals
 from ..core.batches import Batch, copy_batch
 from ..core.counts import Count, is_zero_on_host
-from ..core.gradients import Gradients, gradients_of, lent
+from ..core.gradients import Gradients, gradients_of, lent, swapped
 from ..core.interrupts import holding
-from ..core.shards import is_sharded
 from ..core.trees import detached, detached_tensor
 from ..parts.backend import Backend
 from ..parts.hooks import Hook, HookEvent, emit
@@ -50,28 +49,25 @@ class Passes:
         recipe, empty = self._recipe, is_zero_on_host(items)
         captured = None if empty else self._compilation.captured
         result = None if captured is None else captured.train(batch, self.owned, health, closing)
-        if result is None:
-            with self._backend.eager_context(), holding(False):
-                loss, aux = recipe.forward(*batch)
-            aux = detached(aux)
-        elif result.grads or result.outcome is not None:
+        if result is not None:
             return result
-        else:
-            loss, aux = result.loss, result.aux
+        with self._backend.eager_context(), holding(False):
+            loss, aux = recipe.forward(*batch)
+        aux = detached(aux)
         params, scale, shared = self.owned.params, grad_scale(health, recipe.policy), None
         if self._replicas is None:
             grads = {} if empty else gradients_of(loss, params, scale)
         else:
             shared = self._replicas.differentiate(loss, items, params, scale)
             grads = shared.grads
-        routine = result is not None or (not empty if captured is None else captured.ran_eagerly())
+        routine = not empty if captured is None else captured.ran_eagerly()
         # What is a one-off here may be the rule on another rank, and all must take the same route.
         return Pass(detached_tensor(loss), aux, grads, None, routine or shared is not None, shared)
 
     def replay(self, window: Window, health: Health, indices: Iterator[int], weights: Gradients | None = None) -> Mean:
         """The window's loss and unscaled gradient with `weights` in place, leaving no trace."""
         mean, pass_index = None, next(indices)
-        with holding(True), self._undone(weights or {}), torch.enable_grad():
+        with holding(True), self._undone(), swapped(weights or {}), torch.enable_grad():
             buffers.restore(window.buffers_before)
             for index, (batch, items, streams, modes) in enumerate(window.recorded, start=1):
                 set_streams(self._backend, streams)
@@ -117,15 +113,12 @@ class Passes:
             self.in_user_code = before
 
     @contextlib.contextmanager
-    def _undone(self, weights: Gradients) -> Iterator[None]:
+    def _undone(self) -> Iterator[None]:
         saved, streams = buffers.snapshot(self._recipe.forward.model), get_streams(self._backend)
         modes = self._modes()
-        originals = {param: param.detach().clone() if is_sharded(param) else param.data for param in weights}
         try:
-            _put_in_place(weights)
             yield
         finally:
-            _put_in_place(originals)
             buffers.restore(saved)
             set_streams(self._backend, streams)
             self._set_modes(modes)
@@ -137,12 +130,3 @@ class Passes:
         for module, training in zip(internals.submodules(self._recipe.forward.model), modes):
             if module.training != training:
                 module.training = training
-
-
-def _put_in_place(weights: Gradients) -> None:
-    # Swapping the memory, where adding and subtracting would round and copying would need a third set.
-    for param, values in weights.items():
-        if is_sharded(param):  # FSDP gathers from the memory that it has always had
-            param.detach().copy_(values)
-        else:
-            param.data = values

@@ -53,7 +53,7 @@ def test_the_plan_follows_a_hook_that_comes_and_goes(cpu):
     twins.train(batches(3))
     with twins.model[0].weight.register_hook(lambda grad: grad):
         twins.train(batches(1))
-        assert "loss=interpreted" in plan(twins.step)
+        assert "loss=eager" in plan(twins.step)
     twins.train(batches(1))
     assert "joined=True" in plan(twins.step)
 
@@ -123,9 +123,9 @@ def test_no_patch_or_lock_is_held_while_a_new_graph_runs(cpu, monkeypatch):
     def is_free():
         return compile_lock.acquire(blocking=False) and not compile_lock.release()
 
-    seen, run, run_node = [], Programs.run, utils.run_node
+    seen, run, run_node = [], Programs.find, utils.run_node
     monkeypatch.setattr(
-        Programs, "run", lambda *args: seen.append((utils.run_node, in_another_thread(is_free))) or run(*args)
+        Programs, "find", lambda *args: seen.append((utils.run_node, in_another_thread(is_free))) or run(*args)
     )
     Twins(cpu).train(batches(3))
     assert seen == [(run_node, True)]

@@ -12,26 +12,27 @@ from torch import Tensor
 from torch._C import _increment_version
 
 from ...body.close import Outcome, apply_update
-from ...body.norms import Policy, Verdict
+from ...body.norms import Policy, Verdict, norm_of
 from ...core.gradients import Gradients
-from ...core.trees import leaves_of
+from ...core.trees import leaves_of, map_leaves
 from ...parts.backend import Compiled, Pending
 from ..bodies import UpdateState
 from ..trace.optimizers import SCHEDULED, Layout
-from .update_kernels import Form, form_of
+from .update_kernels import Form, form_of, is_flat
+
+SAMPLED = 2**12
 
 
 class _Job(NamedTuple):
-    length: int
     place: int  # of the parameter
     group: int
     alone: Layout  # of an optimizer that has only this parameter
     names: list[str]  # of its state, in the kernel's order
 
     def arguments(self, state: UpdateState, scheduled: Sequence[Tensor], factor: Tensor) -> list[Any]:
-        length, place, group, _, names = self
-        held = map(state.states[place].get, names)
-        return [state.params[place], state.window.grads[place], *held, scheduled[group], factor, length]
+        place, group, _, names = self
+        param, held = state.params[place], map(state.states[place].get, names)
+        return [param, state.window.grads[place], *held, scheduled[group], factor, param.numel()]
 
 
 def start_update(
@@ -66,5 +67,22 @@ def _jobs(layout: Layout, state: UpdateState) -> list[_Job]:
     for place, (param, grad, held) in enumerate(zip(state.params, state.window.grads, state.states)):
         if grad is not None:
             scalars = {name for name, tensor in held.items() if tensor.shape != param.shape}
-            jobs.append(_Job(param.numel(), place, *owners[place], sorted(held, key=scalars.__contains__)))
-    return sorted(jobs, key=lambda job: -job.length)
+            jobs.append(_Job(place, *owners[place], sorted(held, key=scalars.__contains__)))
+    return sorted(jobs, key=lambda job: -state.params[job.place].numel())
+
+
+def miniature(state: UpdateState) -> UpdateState:
+    """Copies of evenly spaced elements of each tensor, which the kernels take as they do the whole."""
+    params, grads, states = list(state.params), list(state.window.grads), list(state.states)
+    norm = norm_of([grad for grad in grads if grad is not None]) if state.norm is None else state.norm
+    for place, (param, grad, held) in enumerate(zip(params, grads, states)):
+        if grad is not None:
+            sample = partial(_sample, param.shape if is_flat([param, grad, *held.values()]) else None)
+            params[place], grads[place], states[place] = map_leaves(sample, (param, grad, held))
+    return state._replace(params=params, states=states, window=state.window._replace(grads=grads), norm=norm)
+
+
+def _sample(flat_shape: torch.Size | None, tensor: Tensor) -> Tensor:
+    if tensor.shape != flat_shape:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor.detach())
+    return tensor.detach().as_strided((tensor.numel(),), (1,))[:: tensor.numel() // SAMPLED | 1].clone()

@@ -1,5 +1,6 @@
 """torch's optimizer compiled for a single parameter: as a vector of any length, where its layout allows."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from ...parts.backend import Compiled, GraphCompiler, Pending
 from ...parts.plan import UPDATE
 from ...parts.report import Report
+from ..patches import sparing_streams
 from ..programs import Unsettled
 from ..trace.optimizers import Layout, traced_step
 from ..trace.stand_ins import check_plain
@@ -42,20 +44,25 @@ class Kernels:
         if form not in self._found:
             if len(self._found) >= MOST_KERNELS:
                 raise Unsettled
-            with self._report.compiling(UPDATE, None), torch.inference_mode(False):
+            with self._report.compiling(UPDATE, None), sparing_streams(), torch.inference_mode(False):
                 self._found[form] = _compile(compiler, form, arguments)
         return self._found[form]
+
+
+def is_flat(tensors: Sequence[Tensor]) -> bool:
+    """Whether a parameter, and all after it that have its shape, lie densely and in the same order."""
+    param = tensors[0]
+    dense = _order(torch.empty_like(param, device="meta"))
+    return param.ndim > 0 and all(_order(tensor) == dense for tensor in tensors if tensor.shape == param.shape)
 
 
 def form_of(group: Layout, names: Sequence[str], arguments: Sequence[Any]) -> Form:
     tensors = arguments[: 2 + len(names)]
     for tensor in tensors:
         check_plain(tensor)
-    param = tensors[0]
-    vectors = [tensor for tensor in tensors if tensor.shape == param.shape]
-    dense = _order(torch.empty_like(param, device="meta"))
-    if param.ndim and all(_order(tensor) == dense for tensor in vectors):
-        return Form(group, tuple(names), len(vectors), tuple(tensor.dtype for tensor in tensors))
+    if is_flat(tensors):
+        vectors = sum(tensor.shape == tensors[0].shape for tensor in tensors)
+        return Form(group, tuple(names), vectors, tuple(tensor.dtype for tensor in tensors))
     return Form(group, tuple(names), 0, tuple((tensor.dtype, tensor.shape, tensor.stride()) for tensor in tensors))
 
 
@@ -91,7 +98,8 @@ def _for_any_shape(kernel: Compiled, vectors: int, sample: list[Tensor]) -> Comp
         return through_views
     viewed = [tensor.clone() for tensor in sample]
     through_views([*viewed, sample[0].numel()])
-    kernel([*sample, sample[0].numel()])
+    with contextlib.suppress(AssertionError):  # code that keeps its checks of sizes
+        kernel([*sample, sample[0].numel()])
     return kernel if all(map(torch.equal, sample, viewed)) else through_views
 
 

@@ -15,11 +15,15 @@ from ..trace.tracing import memory_of
 
 FIXED_ALLOCATION = re.compile(r"empty_strided_cpu\([\d(), ]+torch\.\w+\)")
 OWN_OPERATION = re.compile(r"torch\.ops\.stepfn\.(\w+)\.default")
+SIZE_ASSERT = re.compile(r"^ +assert_(size_stride|tensor_metadata)\w*\(.*\)$", re.MULTILINE)
 LARGEST_KEPT_BYTES = 2**15
 
 
 class Workspace:
-    """Runs generated Python, which must have no branches or loops, with names in place of its small allocations."""
+    """Runs generated Python, which must have no branches or loops, with names in place of its small allocations.
+
+    Sizes and strides are asserted on the first run only.
+    """
 
     def __init__(self, generated: Any) -> None:
         self._runner = [generated.__self__] if inspect.ismethod(generated) else []
@@ -38,16 +42,17 @@ class Workspace:
         return self._code(values)
 
     def _first_run(self, values: list[Any]) -> Sequence[Any]:
-        outputs = self._rewritten()(values)
+        outputs = self._rewritten(checks=True)(values)
         returned = {memory_of(output) for output in outputs if isinstance(output, Tensor)}
         self._kept = {name: buffer for name, buffer in self._kept.items() if memory_of(buffer) not in returned}
-        self._code = self._rewritten()
+        self._code = self._rewritten(checks=False)
         return outputs
 
-    def _rewritten(self) -> Compiled:
+    def _rewritten(self, checks: bool) -> Compiled:
         def name_if_kept(found: re.Match[str]) -> str:
             return name if (name := f"kept{found.start()}") in self._kept else found[0]
 
         scope = {**self._scope, **self._kept}
-        exec(compile(FIXED_ALLOCATION.sub(name_if_kept, self._source), "<generated step>", "exec"), scope)
+        source = FIXED_ALLOCATION.sub(name_if_kept, self._source)
+        exec(compile(source if checks else SIZE_ASSERT.sub("", source), "<generated step>", "exec"), scope)
         return partial(scope.pop("call"), *self._runner)

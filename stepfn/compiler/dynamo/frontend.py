@@ -4,9 +4,11 @@ import contextlib
 import dataclasses
 import itertools
 import logging
+import random
 import re
 import types
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,15 +16,16 @@ import torch._dynamo
 from torch import Tensor, fx
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo import config as dynamo_config
+from torch._dynamo import output_graph
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import AutogradFunctionVariable
 
 from ...core.errors import first_line
 from ...core.interrupts import holding
-from ..patches import patched
+from ..patches import patched, sparing_streams
 from ..trace.stand_ins import typical
 from .recurrent import RNN_LIMITS, as_single_nodes
-from .validation import deferred_checks, gather_checks, validated
+from .validation import deferred_checks, gather_checks
 
 # Dynamo's defaults trade safety for speed. These settings hold only while it captures.
 SETTINGS = {
@@ -47,6 +50,8 @@ KNOWN_BREAKS = {
     "FloatTrueDiv(1.0, ToFloat(u": "BatchNorm with momentum=None reads its counter on the host",
 }
 
+LEAST_ROUNDING = 1e-4
+
 FAKE_TENSOR_LOG = logging.getLogger("torch._subclasses.fake_tensor")
 
 _serial_numbers = itertools.count()
@@ -57,13 +62,16 @@ class CapturedGraph:
     """One capture. `module` returns the values passed to `mark`, then whatever Dynamo needs to finish the call."""
 
     module: fx.GraphModule
+    marked: int
     outputs: int
+    others: list[int]  # the outputs that repeat no marked value
     examples: list[Any]  # Dynamo's stand-in for each input; it shows which sizes may vary
     cause: str | None  # why an earlier capture would not do
     source: frozenset[str]  # the user's lines that made its nodes
     pure: bool  # whether running the graph is all that the Python code does
     validates: bool  # whether there is one more output, which says that its distributions' arguments were valid
     elements: int  # in all of its tensors, as a measure of its work
+    rounding: float  # the share of a result that rounding may change without any cancellation
 
 
 # Runs a graph on its inputs and returns its outputs.
@@ -76,6 +84,23 @@ class CaptureError(Exception):
     """Dynamo could not capture the function. None of it has run."""
 
 
+class PythonDraws:
+    """Dynamo makes the loss's draws from `random` before it calls the graph."""
+
+    def __init__(self, streams: Sequence[Any] = ()) -> None:
+        self._before = [(stream, stream.getstate()) for stream in streams]
+
+    def position(self) -> str:
+        return f"at {hash(tuple(stream.getstate()[1] for stream, _ in self._before)) % 2**32:x}"
+
+    def rewind(self) -> None:
+        for stream, state in self._before:
+            stream.setstate(state)
+
+
+NO_DRAWS = PythonDraws()
+
+
 @dataclasses.dataclass
 class _Call:
     """How the graph learns what the current call wants. Dynamo keeps this for good, so it is emptied after each."""
@@ -85,6 +110,7 @@ class _Call:
     refusal: str | None = None
     cause: str | None = None
     started: bool = False
+    draws: PythonDraws = NO_DRAWS
     capturing: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
 
 
@@ -105,9 +131,13 @@ class Frontend:
     def last_cause(self) -> str | None:
         return self._call.cause
 
+    def draws(self) -> PythonDraws:
+        """Those of the call whose graph is running."""
+        return self._call.draws
+
     def run_cached(self, arguments: tuple[Any, ...], execute: Execute) -> Any:
         """Run a graph whose guards hold. `None` if there is none, and then nothing has run."""
-        self._call.execute = execute
+        self._call.execute, self._call.draws = execute, NO_DRAWS
         usual, other = self._entries
         # What `torch._dynamo.run` does, without its ten microseconds of bookkeeping.
         previous = set_eval_frame(False)
@@ -127,6 +157,7 @@ class Frontend:
     ) -> Any:
         call = self._call
         call.execute, call.objection, call.refusal, call.cause, call.started = execute, objection, None, cause, False
+        call.draws = NO_DRAWS
 
         def note_cause(failure: Any) -> None:
             call.cause = call.cause or _readable_guard(failure.reason)
@@ -134,6 +165,8 @@ class Frontend:
         try:
             with call.capturing as stack:  # until the graph starts to run
                 stack.enter_context(holding(False))
+                stack.enter_context(sparing_streams())
+                stack.enter_context(patched(output_graph, "_get_gen_rand_values_fn", partial(_noting_draws, call)))
                 stack.enter_context(as_single_nodes())
                 stack.enter_context(deferred_checks())
                 stack.enter_context(patched(AutogradFunctionVariable, "call_apply", _unless_transformed))
@@ -153,9 +186,9 @@ class Frontend:
         return result
 
 
-def mark(*values: Tensor) -> Tensor:
+def mark(first: Tensor, *others: Any) -> Tensor:
     """Shows which values in the graph are wanted. Returns the first."""
-    return values[0].view_as(values[0])
+    return first.view_as(first)
 
 
 torch.compiler.allow_in_graph(mark)
@@ -165,6 +198,16 @@ def _unless_transformed(*args: Any, apply: Any = AutogradFunctionVariable.call_a
     if torch._C._are_functorch_transforms_active():
         raise NotImplementedError("under torch.func, Dynamo leaves out an autograd.Function's own backward")
     return apply(*args, **kwargs)
+
+
+def _noting_draws(call: _Call, calls: Any, make: Any = output_graph._get_gen_rand_values_fn) -> Any:
+    draw = make(calls)
+
+    def noted(*streams: Any) -> Any:
+        call.draws = PythonDraws((random, *streams))
+        return draw(*streams)
+
+    return noted
 
 
 def _harmless_calls() -> dict[str, Any]:
@@ -183,8 +226,11 @@ def _make_backend(call: _Call) -> Callable[..., Any]:
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
         copy, marked, outputs, validates = _with_marked_first(module)
+        returned: Any = copy.graph.output_node().args[0]
+        others = [index for index in range(marked, outputs) if returned[index] not in returned[:marked]]
         source = frozenset(node.meta.get("stack_trace") or "" for node in module.graph.nodes)
-        graph = CapturedGraph(copy, outputs, examples, call.cause, source, _is_pure(), validates, _elements(module))
+        traits = (_is_pure(), validates, _elements(module), _rounding(module))
+        graph = CapturedGraph(copy, marked, outputs, others, examples, call.cause, source, *traits)
         call.refusal = call.objection(graph) if call.objection else None
         if call.refusal is not None:
             raise CaptureError(call.refusal)
@@ -194,7 +240,7 @@ def _make_backend(call: _Call) -> Callable[..., Any]:
             if not call.started:
                 call.started = True
                 call.capturing.close()
-            return (validated(call.execute) if validates else call.execute)(graph, inputs)[marked:outputs]
+            return call.execute(graph, inputs)[marked:outputs]
 
         return run
 
@@ -221,6 +267,12 @@ def _is_pure() -> bool:
 def _elements(module: fx.GraphModule) -> int:
     values = (node.meta.get("example_value") for node in module.graph.nodes)
     return sum(typical(value.numel()) for value in values if isinstance(value, Tensor))
+
+
+def _rounding(module: fx.GraphModule) -> float:
+    values = (node.meta.get("example_value") for node in module.graph.nodes)
+    dtypes = {value.dtype for value in values if isinstance(value, Tensor) and value.is_floating_point()}
+    return max([LEAST_ROUNDING, *(torch.finfo(dtype).eps for dtype in dtypes if dtype.itemsize > 1)])
 
 
 def _with_marked_first(module: fx.GraphModule) -> tuple[fx.GraphModule, int, int, bool]:

@@ -3,7 +3,7 @@
 import re
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,8 +17,7 @@ from ...core.errors import cannot_compile
 from ...core.trees import leaves_of
 from ...parts.losses import Forward
 from ...parts.plan import LOSS, Planner
-from .frontend import CapturedGraph, CaptureError, Execute, Frontend, mark
-from .validation import Invalid
+from .frontend import CapturedGraph, CaptureError, Execute, Frontend, PythonDraws, mark
 
 # A loss that never settles gets a few captures. One that changes now and then, by unfreezing say, earns more.
 FREE_CAPTURES = 8
@@ -27,6 +26,7 @@ MOST_CAPTURES = 64
 # Other shapes than the usual run eagerly while they are as rare as an epoch's short last batch.
 RARE_SHARE = 1 / 16
 RARE_CALLS = 2
+COLLECTIVE = re.compile(r"torch\.ops\._?c10d|_functional_collectives")
 
 
 class Traced(NamedTuple):
@@ -53,17 +53,14 @@ class LossGraphs:
         self._unconfirmed = None
         if _is_watched():
             return None
-        try:
-            traced = self._frontend.run_cached((self._forward, *batch), execute) if self._captures else None
-            if traced is None:
-                return None if self.gave_up else self._on_miss(batch, execute)
-        except Invalid as invalid:
-            (error,) = invalid.args
-        else:
-            self._hits += 1
-            return Traced(*traced)
-        self._raise_the_users_error(batch)  # it names the argument, unless that was drawn at random
-        raise error
+        traced = self._frontend.run_cached((self._forward, *batch), execute) if self._captures else None
+        if traced is None:
+            return None if self.gave_up else self._on_miss(batch, execute)
+        self._hits += 1
+        return Traced(*traced)
+
+    def python_draws(self) -> PythonDraws:
+        return self._frontend.draws()
 
     def confirm_failure(self) -> None:
         """The eager path has run a loss that could not be captured, so the batch was not at fault."""
@@ -87,17 +84,20 @@ class LossGraphs:
             self._unconfirmed = f"it has changed {self._captures} times; `explain()` lists how"
             return None
         cause = None if usual else f"the shapes changed from {self._usual_shapes} to {shapes}"
-        try:
-            with self._planner.report.busy():
-                traced = self._frontend.capture_and_run((self._forward, *batch), execute, usual, cause, self._objection)
-        except CaptureError as error:
-            self._unconfirmed = str(error)
-            failure = error.__cause__
-        else:
+
+        def captured(graph: CapturedGraph, inputs: Sequence[Any]) -> Sequence[Any]:
             self._captures += 1
             self._resized += re.findall(r"held: len\((.+)\) ==", self._frontend.last_cause or "")
             self._usual_shapes = shapes if usual else self._usual_shapes
-            return Traced(*traced)
+            return execute(graph, inputs)
+
+        try:
+            with self._planner.report.busy():
+                arguments = (self._forward, *batch)
+                return Traced(*self._frontend.capture_and_run(arguments, captured, usual, cause, self._objection))
+        except CaptureError as error:
+            self._unconfirmed = str(error)
+            failure = error.__cause__
         if self._planner.required:
             self._raise_the_users_error(batch)
             raise cannot_compile(self._unconfirmed) from failure
@@ -108,6 +108,8 @@ class LossGraphs:
         nodes = list(graph.module.graph.nodes)
         if any(getattr(node.target, "__name__", node.target) in ("set_", "shallow_copy_data_") for node in nodes):
             return "it assigns to a tensor's `.data`; use `.data.copy_(...)`"
+        if any(COLLECTIVE.search(getattr(module, "code", "")) for module in graph.module.modules()):
+            return "it communicates with other ranks, so that one rank could not check it alone"
         checkpoints = any("checkpoint" in str(node.target) for node in nodes if node.op == "call_function")
         if checkpoints and torch.is_grad_enabled():  # Dynamo's version would recompute with other dropout masks
             return "one graph would keep the activations that checkpointing is meant to drop"
@@ -134,23 +136,30 @@ def _entry(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     if not torch.compiler.is_dynamo_compiling():
         return None  # no cached graph fits
     loss, aux = forward(args, kwargs)
-    weights = [] if aux is None or not torch.is_grad_enabled() else _weights_in(aux)
-    return mark(loss), aux, [(weight, weight.clone()) for weight in weights]
+    values = [] if aux is None else values_in(aux)
+    weights = [value for value in values if _may_be_a_weight(value)] if torch.is_grad_enabled() else []
+    return mark(loss, *values), aux, [(weight, weight.clone()) for weight in weights]
 
 
-def _weights_in(aux: Any) -> list[Tensor]:
-    """Tensors that may be weights, not results. Spelled out, since Dynamo must be able to follow it."""
-    if isinstance(aux, Tensor):
-        return [aux] if isinstance(aux, nn.Parameter) or (aux.is_floating_point() and not aux.requires_grad) else []
-    if aux is None or isinstance(aux, (int, float, str)):
+def _may_be_a_weight(value: Any) -> bool:
+    if not isinstance(value, Tensor):
+        return False
+    return isinstance(value, nn.Parameter) or (value.is_floating_point() and not value.requires_grad)
+
+
+def values_in(aux: Any) -> list[Any]:
+    """Its tensors, numbers and strings. Spelled out, since Dynamo must be able to follow it."""
+    if aux is None:
         return []
+    if isinstance(aux, (Tensor, int, float, str)):
+        return [aux]
     if isinstance(aux, Mapping):
         aux = list(aux.values())
     elif hasattr(aux, "__dataclass_fields__"):
         aux = [getattr(aux, name, None) for name in aux.__dataclass_fields__]
     elif isinstance(aux, types.SimpleNamespace) or (hasattr(aux, "loss") and not isinstance(aux, tuple)):
         aux = list(vars(aux).values())
-    return [weight for item in aux for weight in _weights_in(item)] if isinstance(aux, (tuple, list)) else []
+    return [value for item in aux for value in values_in(item)] if isinstance(aux, (tuple, list)) else []
 
 
 def _is_watched() -> bool:

@@ -2,7 +2,7 @@
 that was right."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,23 +18,6 @@ from torch.distributions import Distribution, constraints
 from torch.distributions.utils import lazy_property
 
 from ..patches import patched
-
-
-class Invalid(Exception):
-    """A graph that makes checks has made no update. The argument is what to raise if the eager loss does not."""
-
-
-def validated(execute: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
-    def run(*arguments: Any) -> Sequence[Any]:
-        try:
-            outputs = execute(*arguments)
-        except RuntimeError as error:  # a kernel may be the first to meet the bad value
-            raise Invalid(error) from None
-        if not outputs[-1]:
-            raise Invalid(ValueError("A distribution was given an argument or a sample outside its constraint."))
-        return outputs
-
-    return run
 
 
 @contextlib.contextmanager

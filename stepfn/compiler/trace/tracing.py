@@ -15,6 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .draws import draws
 from .scalars import BeforeAutograd, Scalars, drop_scalar_reads
 from .stand_ins import StandIns
 
@@ -42,11 +43,44 @@ class Rewrite:
         return []
 
 
+class Effects(NamedTuple):
+    """What a program does besides returning. The numbers are places among the inputs and the state."""
+
+    changed: Sequence[int] = ()
+    edited: Sequence[int] = ()  # of those, by the forward pass
+    draws: bool = False
+
+
+class _Observer(Rewrite):
+    """Versions would miss writes through `.data`, and batch norm's."""
+
+    def __init__(self) -> None:
+        self._written: dict[int, bool] = {}  # whether before backward, by memory
+        self._forward, self._draws = True, False
+
+    def __call__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._forward &= not in_backward()
+        self._draws |= draws(op, args, kwargs)
+        given = {**dict(zip((argument.name for argument in op._schema.arguments), args)), **kwargs}
+        tracks = given.get("training", given.get("train", True))
+        for argument in op._schema.arguments:
+            if argument.is_write or (tracks and argument.name in ("running_mean", "running_var")):
+                for tensor in optree.tree_leaves(given.get(argument.name, ())):
+                    self._written.setdefault(memory_of(tensor), self._forward)
+        return NotImplemented
+
+    def effects(self, fakes: list[Any]) -> Effects:
+        found = [self._written.get(memory_of(fake)) if isinstance(fake, Tensor) else None for fake in fakes]
+        changed = [index for index, early in enumerate(found) if early is not None]
+        return Effects(changed, [index for index in changed if found[index]], self._draws)
+
+
 class Trace(NamedTuple):
     module: fx.GraphModule
     arguments: list[Any]  # stand-ins for the module's arguments
     used: list[int]  # where those arguments are among the inputs and the state
-    written: list[int]  # which of the inputs and the state are changed in place
+    written: list[int]  # which of the inputs and the state are changed in place, as autograd would see
+    effects: Effects
     assemble: Callable[[list[Any], list[Any]], Any]  # the body's result, from the module's outputs
     size_guard: Callable[[], Any]  # to be called after compiling, which may assume more about the sizes
 
@@ -61,10 +95,11 @@ def trace(
     fake_state: Any = optree.tree_map(lambda tensor: fake_of[id(tensor)], call.state)  # type: ignore[arg-type]
     used = [index for index, fake in enumerate(fakes) if fake is not None]
     layouts: list[Any] = []
+    observer = _Observer()
 
     def flat(*_: Any) -> list[Any]:
         scalars = Scalars(stand_ins.integers)
-        with Rewriting(rewrites), scalars, BeforeAutograd(scalars):
+        with Rewriting((observer, *rewrites)), scalars, BeforeAutograd(scalars):
             result = call.body(fakes[: len(inputs)], *fake_state)
             outputs, assemble = _flatten_result(result, fakes, scalars)
         layouts.append(assemble)
@@ -76,7 +111,7 @@ def trace(
     drop_scalar_reads(module)
     written = [index for index in used if isinstance(fakes[index], Tensor) and fakes[index]._version]
     _refuse_shared_memory([*inputs, *state], written)
-    return Trace(module, arguments, used, written, layouts[0], stand_ins.size_guard)
+    return Trace(module, arguments, used, written, observer.effects(fakes), layouts[0], stand_ins.size_guard)
 
 
 class Rewriting(TorchDispatchMode):

@@ -1,0 +1,134 @@
+"""Running something again without a trace: copies to go back to, private random numbers, and disturbed rounding."""
+
+import functools
+import re
+import tempfile
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.internals import ThreadMode
+from ..trace.draws import draws
+from ..trace.opaque import DIRECT
+
+MOST_BYTES_HELD = 2**22
+# The result of these is the exact one for slightly different inputs.
+SUMS = re.compile(r"mm|mv$|dot|conv|linear|sum|mean|^var|^std|norm|softmax|attention|rnn|loss|avg_pool|fft|linalg|dist")
+# Libraries disagree on the last digit of these.
+FUNCTIONS = re.compile(r"exp2?|log\w*|pow|r?sqrt|sin|cos|tanh?|erf|sigmoid|reciprocal")
+LARGEST_DISTURBED = 2**20  # larger tensors get their noise from upstream, and need no copy
+# In units of a dtype's epsilon. Sums in float32 gather many roundings; those of 16-bit numbers are made in float32.
+WIDE_NOISE, NARROW_NOISE = 16.0, 0.4
+PATTERN = 4099
+
+
+class Parked:
+    """Tensors' values, kept off an accelerator, and in an unnamed file once they would strain the host's memory."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._file = tempfile.SpooledTemporaryFile(MOST_BYTES_HELD)  # noqa: SIM115
+        self._copies: dict[Tensor, Tensor | int] = {}
+        room = MOST_BYTES_HELD
+        for tensor in dict.fromkeys(tensors):
+            room -= tensor.nbytes
+            if room >= 0 or not tensor.is_cpu or tensor.nbytes < MOST_BYTES_HELD / 64:
+                self._copies[tensor] = tensor.detach().to("cpu", copy=True)
+            else:
+                self._copies[tensor] = self._file.tell()
+                torch.save(tensor.detach(), self._file, _use_new_zipfile_serialization=False)
+
+    def __del__(self) -> None:
+        self._file.close()
+
+    def __getitem__(self, tensor: Tensor) -> Tensor:
+        copy = self._copies[tensor]
+        if isinstance(copy, Tensor):
+            return copy
+        self._file.seek(copy)
+        loaded: Tensor = torch.load(self._file, weights_only=True)
+        return loaded
+
+    def restore(self, tensors: Iterable[Tensor] | None = None) -> None:
+        for tensor in self._copies if tensors is None else tensors:
+            values = self[tensor]
+            (tensor.detach() if tensor.shape == values.shape else tensor.resize_(values.shape)).copy_(values)
+
+
+class Rehearsal(ThreadMode):
+    """The host's random numbers come from a copy of its stream, so that no other thread's are rewound.
+
+    With a `strength`, rounding is disturbed too. The `exempt` tensors are those that kernels write to undeclared.
+    """
+
+    def __init__(self, stream: Tensor, seed: int = 0, strength: float = 0, exempt: Collection[Tensor] = ()) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._generator = torch.Generator()
+        self._generator.set_state(stream)
+        self._pattern = torch.rand(PATTERN, generator=torch.Generator().manual_seed(seed), device="cpu") * 2 - 1
+        self._strength = strength
+        self._exempt = set(map(id, exempt))
+
+    def stream(self) -> Tensor:
+        return self._generator.get_state()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, kind = kwargs or {}, _kind(op)
+        if kind == "random" and op.namespace == "stepfn":
+            with self:
+                return DIRECT[op.name().replace("::", "_")](*args, **kwargs)
+        if kind == "random" and draws(op, args, kwargs) and _is_from_the_hosts_stream(args, kwargs):
+            return self._draw(op, args, kwargs)
+        if kind == "sum" and self._strength:
+            args = [self._disturbed(arg, WIDE_NOISE) for arg in args]
+        result = op(*args, **kwargs)
+        if kind == "function" and self._strength and self._can_disturb(result):
+            return torch.where(result == result.round(), result, self._disturbed(result, 1.0))
+        return result
+
+    def _draw(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if _takes_a_generator(op.overloadpacket):
+            return op.overloadpacket(*args, **{**kwargs, "generator": self._generator})
+        shared = torch.get_rng_state()
+        torch.set_rng_state(self._generator.get_state())
+        try:
+            return op(*args, **kwargs)
+        finally:
+            self._generator.set_state(torch.get_rng_state())
+            torch.set_rng_state(shared)
+
+    def _can_disturb(self, value: Any) -> bool:
+        dense = isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
+        return dense and value.is_floating_point() and value.numel() <= LARGEST_DISTURBED
+
+    def _disturbed(self, value: Any, wide_noise: float) -> Any:
+        if not self._can_disturb(value) or id(value) in self._exempt:
+            return value
+        size = torch.finfo(value.dtype).eps * (wide_noise if value.itemsize > 2 else NARROW_NOISE) * self._strength
+        factors = (1 + size * self._pattern.double()).to(torch.promote_types(value.dtype, torch.float32))
+        tiled = factors.to(value.device).repeat(value.numel() // PATTERN + 1)[: value.numel()].view(value.shape)
+        return (value * tiled).to(value.dtype)
+
+
+@functools.cache
+def _kind(op: Any) -> str | None:
+    if not isinstance(op, torch._ops.OpOverload):
+        return None
+    name = op.overloadpacket.__name__
+    if torch.Tag.nondeterministic_seeded in op.tags and not re.search("attention|rnn", name):
+        return "random"
+    if op._schema.is_mutable or op.namespace != "aten":
+        return None
+    return "sum" if SUMS.search(name) else "function" if FUNCTIONS.fullmatch(name) else None
+
+
+@functools.cache
+def _takes_a_generator(packet: Any) -> bool:
+    return any("Generator" in str(getattr(packet, name)._schema) for name in packet.overloads())
+
+
+def _is_from_the_hosts_stream(args: Any, kwargs: dict[str, Any]) -> bool:
+    devices = [kwargs.get("device"), *(arg.device for arg in args if isinstance(arg, Tensor)), "cpu"]
+    own = any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values()))
+    return not own and torch.device(next(filter(None, devices))).type == "cpu"

@@ -1,0 +1,121 @@
+"""Checking an update against the optimizer's own `step`, one parameter at a time.
+
+Both start from the program's own gradients. From two sets that differ by noise, Adam could move a weight either way.
+"""
+
+import collections
+import copy
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ...body.close import Outcome, apply_update
+from ...body.norms import Verdict, clip_
+from ...core.gradients import Gradients
+from ...core.trees import map_leaves
+from ...parts.optimizers import Owned
+from ...parts.recipe import Recipe
+from ..bodies import UpdateState
+from ..programs import Ready, raised
+from ..trace.optimizers import KERNEL_CHOICES
+from .rehearsal import Parked, Rehearsal
+from .sketches import Sketches, first_fault, readable, sketch, sketches_of
+
+ROUNDING = 1e-3  # of a change; a bias correction in float32 loses three digits
+
+
+def updated_tensors(params: list[Tensor], states: list[dict[str, Any]]) -> list[Tensor]:
+    return [tensor for param, held in zip(params, states) if param.requires_grad for tensor in (param, *held.values())]
+
+
+def rehearsed_fault(recipe: Recipe, owned: Owned, ready: Ready, state: UpdateState) -> tuple[str | None, bool]:
+    """What is wrong with a program that makes only the update, and whether that was skipped. Nothing is changed."""
+    if ready.program.miniature is not None:
+        state = ready.program.miniature(state)
+    before = Parked(_with_gradients(state))
+    try:
+        outcome = ready._replace(call=lambda: ready.call()._replace(state=state)).run()
+        return update_fault(recipe, owned, state, before, outcome), bool(outcome.skipped)
+    except Exception as error:
+        return raised(error), False
+    finally:
+        before.restore()
+
+
+def _with_gradients(state: UpdateState) -> list[Tensor]:
+    owned = zip(state.params, state.states, state.window.grads)
+    return [tensor for param, held, grad in owned if grad is not None for tensor in (param, *held.values())]
+
+
+def update_fault(recipe: Recipe, owned: Owned, state: UpdateState, before: Parked, outcome: Outcome) -> str | None:
+    """What is wrong with an update that has been made to `state`, whose tensors were as in `before`."""
+    faults: list[str | None] = []
+
+    def optimize(grads: Gradients, verdict: Verdict) -> None:
+        names = owned.names.values()
+        for name, param, held, shadow in zip(names, state.params, state.states, _shadows(recipe.optimizers)):
+            if param in grads and not any(faults):
+                labels = [f"the update of {name}", *(f"the update of {key} for {name}" for key in held)]
+                tensors = dict(zip(labels, (param, *held.values())))
+                eager = partial(_eager_changes, shadow, tensors, list(held), before, grads[param], verdict)
+                got = {label: sketch(tensor, before[tensor]) for label, tensor in tensors.items()}
+                rounding = max(ROUNDING, 4 * torch.finfo(param.dtype).eps)
+                faults.append(first_fault(got, eager(0, 0), rounding, eager))
+
+    health, window, tainted, norm = map_leaves(readable, (state.health, state.window, state.tainted, state.norm))
+    expected = apply_update(health, recipe.policy, optimize, window.mean(state.params), tainted, norm)
+    if expected.skipped and outcome.skipped:  # an overflow may be infinite in one and NaN in the other
+        outcome = outcome._replace(grad_norm=expected.grad_norm)
+    rounding = max(ROUNDING, 2 * torch.finfo(expected.window_loss.dtype).eps)
+    reported = first_fault(_reported(outcome), _reported(expected), rounding, lambda *_: {})
+    return reported or next(filter(None, faults), None)
+
+
+def _reported(outcome: Outcome) -> Sketches:
+    *values, health = outcome
+    names = ("window_loss", "grad_norm", "skipped", "the skips in a row", "the alarm", "the loss scale", "its counter")
+    return sketches_of(dict(zip(names, (*values, *health.tensors()))))
+
+
+def _shadows(optimizers: tuple[Optimizer, ...]) -> Iterator[Callable[[Tensor, dict[str, Any]], None]]:
+    """For each parameter, what updates a stand-in for it."""
+    for optimizer in optimizers:
+        twin = copy.copy(optimizer)
+        for group in optimizer.param_groups:
+            yield from [partial(_step, twin, group)] * len(group["params"])
+
+
+def _step(twin: Optimizer, group: dict[str, Any], param: Tensor, held: dict[str, Any]) -> None:
+    settings = map_leaves(lambda value: value.item() if isinstance(value, Tensor) else value, {**group, "params": ()})
+    twin.param_groups = [{**settings, **dict.fromkeys(KERNEL_CHOICES, False), "params": [param]}]
+    twin.state = collections.defaultdict(dict, {param: held})
+    twin.step()
+    twin.param_groups, twin.state = [], collections.defaultdict(dict)
+
+
+def _eager_changes(
+    shadow: Callable[[Tensor, dict[str, Any]], None],
+    tensors: dict[str, Tensor],
+    keys: list[str],
+    before: Parked,
+    grad: Tensor,
+    verdict: Verdict,
+    seed: int,
+    strength: float,
+) -> Sketches:
+    param, *held = copies = [before[tensor].to(grad.device, copy=True) for tensor in tensors.values()]
+    if not verdict.skipped:
+        param.grad = grad.clone()
+        clip_([param.grad], verdict)
+        step = partial(shadow, param, dict(zip(keys, held)))
+        if strength:
+            with Rehearsal(torch.get_rng_state(), seed, strength):
+                step()
+        else:
+            step()
+        param.grad = None
+    return {label: sketch(after, before[tensor]) for (label, tensor), after in zip(tensors.items(), copies)}
