@@ -3,8 +3,9 @@
 import functools
 import re
 import tempfile
+import weakref
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import Tensor
@@ -28,32 +29,43 @@ class Parked:
     """Tensors' values, kept off an accelerator, and in an unnamed file once they would strain the host's memory."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self._file = tempfile.SpooledTemporaryFile(MOST_BYTES_HELD)  # noqa: SIM115
-        self._copies: dict[Tensor, Tensor | int] = {}
+        self._held: dict[Tensor, Tensor] = {}
+        self._filed: dict[Tensor, tuple[int, torch.Size]] = {}
         room = MOST_BYTES_HELD
         for tensor in dict.fromkeys(tensors):
             room -= tensor.nbytes
             if room >= 0 or not tensor.is_cpu or tensor.nbytes < MOST_BYTES_HELD / 64:
-                self._copies[tensor] = tensor.detach().to("cpu", copy=True)
+                self._held[tensor] = tensor.detach().to("cpu", copy=True)
             else:
-                self._copies[tensor] = self._file.tell()
-                torch.save(tensor.detach(), self._file, _use_new_zipfile_serialization=False)
+                self._filed[tensor] = self._file.tell(), tensor.shape
+                data, view = _bytes_for(tensor.shape, tensor.dtype)
+                view.copy_(tensor.detach())
+                self._file.write(data)
 
-    def __del__(self) -> None:
-        self._file.close()
+    @functools.cached_property
+    def _file(self) -> IO[bytes]:
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
 
     def __getitem__(self, tensor: Tensor) -> Tensor:
-        copy = self._copies[tensor]
-        if isinstance(copy, Tensor):
-            return copy
-        self._file.seek(copy)
-        loaded: Tensor = torch.load(self._file, weights_only=True)
-        return loaded
+        if tensor in self._held:
+            return self._held[tensor]
+        start, shape = self._filed[tensor]
+        data, view = _bytes_for(shape, tensor.dtype)
+        self._file.seek(start)
+        self._file.readinto(data)  # type: ignore[attr-defined]
+        return view
 
     def restore(self, tensors: Iterable[Tensor] | None = None) -> None:
-        for tensor in self._copies if tensors is None else tensors:
+        for tensor in (*self._held, *self._filed) if tensors is None else tensors:
             values = self[tensor]
             (tensor.detach() if tensor.shape == values.shape else tensor.resize_(values.shape)).copy_(values)
+
+
+def _bytes_for(shape: torch.Size, dtype: torch.dtype) -> tuple[bytearray, Tensor]:
+    data = bytearray(shape.numel() * dtype.itemsize)
+    return data, torch.frombuffer(data, dtype=dtype).view(shape)
 
 
 class Rehearsal(ThreadMode):

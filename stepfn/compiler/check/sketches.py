@@ -16,6 +16,8 @@ ROWS_AT_ONCE = 1024
 MARGIN = 3
 # Rounding is disturbed one way and then the other, so whatever sits on the edge of a ReLU or an argmax falls both ways.
 STRENGTHS = (1, 1, 2)
+CLOSER_LOOKS = 8  # for a near miss, since three samples of one number's noise may all be small
+NEAR = 30
 
 
 class Sketch(NamedTuple):
@@ -55,13 +57,15 @@ def readable(tensor: Tensor) -> Tensor:
 def first_fault(got: Sketches, want: Sketches, rounding: float, disturbed: Disturbed) -> str | None:
     """What differs by more than `rounding`, a share of its size, and than the noise, which is measured if need be."""
     suspects: dict[str, list[Tensor]] = {name: [] for name in {**want, **got}}
-    for noise in itertools.chain([{}], _noises(disturbed)):
+    for pairs, noise in enumerate(itertools.chain([{}], _noises(disturbed))):
         for name, samples in list(suspects.items()):
             samples += [noise[name]] if name in noise else []
             if name in got and name in want and _agrees(got[name], want[name], rounding, samples):
                 del suspects[name]
         if not suspects:
             return None
+        if pairs >= len(STRENGTHS) and not all(_is_near(got.get(n), want.get(n), suspects[n]) for n in suspects):
+            break
     name = next(iter(suspects))
     return f"{name} {_difference(got.get(name), want.get(name))}"
 
@@ -72,7 +76,7 @@ def distance(first: Sketch, second: Sketch) -> float:
 
 
 def _noises(disturbed: Disturbed) -> Iterator[dict[str, Tensor]]:
-    for seed, strength in enumerate(STRENGTHS):
+    for seed, strength in enumerate(STRENGTHS + (1,) * CLOSER_LOOKS):
         up, down = disturbed(seed, strength), disturbed(seed, -strength)
         unbounded = torch.tensor([math.inf], device="cpu")
         yield {
@@ -82,6 +86,12 @@ def _noises(disturbed: Disturbed) -> Iterator[dict[str, Tensor]]:
         }
 
 
+def _is_near(got: Sketch | None, want: Sketch | None, noises: Sequence[Tensor]) -> bool:
+    if got is None or want is None or len(want.values) > 8:
+        return False
+    return any(distance(got, want) < NEAR * float(noise.norm()) for noise in noises)
+
+
 def _agrees(got: Sketch, want: Sketch, rounding: float, noises: Sequence[Tensor]) -> bool:
     size, noise = float(want.values.norm()), max((float(noise.norm()) for noise in noises), default=0.0)
     exact, apart = rounding * size + want.slack, distance(got, want)
@@ -89,10 +99,23 @@ def _agrees(got: Sketch, want: Sketch, rounding: float, noises: Sequence[Tensor]
         return True
     if apart > exact + MARGIN * noise:
         return False
-    # Noise points everywhere, so a wrong scale shows along the values themselves, even in 16 bits.
-    direction = want.values / (size or 1.0)
-    along = max(noise / math.sqrt(len(direction)), *(abs(float(noise @ direction)) for noise in noises))
-    return not size or abs(float((got.values - want.values) @ direction)) <= exact + MARGIN * (along + noise**2 / size)
+    return not size or _has_the_right_scale(got.values - want.values, want.values / size, size, exact, noises)
+
+
+def _has_the_right_scale(error: Tensor, direction: Tensor, size: float, exact: float, noises: Sequence[Tensor]) -> bool:
+    """Noise points everywhere, so a wrong scale shows along the values themselves even where the noise is larger."""
+
+    def split(vector: Tensor) -> tuple[float, float]:
+        along = vector @ direction
+        return abs(float(along)), float((vector - along * direction).norm())
+
+    (along, across), samples = split(error), list(map(split, noises))
+    is_scattered = float(direction.pow(4).sum()) < 1 / 3 and all(2 * parts[0] < parts[1] for parts in samples)
+    if is_scattered and along > exact + MARGIN * across:
+        return False
+    noise = max(math.hypot(*parts) for parts in samples)
+    expected = max(noise / math.sqrt(len(direction)), *(parts[0] for parts in samples)) + noise**2 / size
+    return along <= exact + MARGIN * expected
 
 
 def _difference(got: Sketch | None, want: Sketch | None) -> str:
