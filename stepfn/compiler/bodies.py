@@ -18,6 +18,8 @@ from ..body.health import Health
 from ..body.mean import Mean, merge
 from ..body.norms import Policy
 from ..body.rules import apply_rule
+from ..core.devices import widest_float
+from ..core.divisors import watching
 from ..core.gradients import Gradients
 from ..parts.recipe import Pass
 from .trace.draws import SharedDraws
@@ -66,27 +68,37 @@ class Made(NamedTuple):
     grads: Sequence[Tensor | None] = ()  # with an outcome, for the check alone: the rule's, or else this micro-batch's
     outcome: Outcome | None = None
     tainted: Tensor | None = None
+    divisors: Sequence[Any] = ()
 
     def gradients(self, params: list[Tensor]) -> Gradients:
         return {param: grad for param, grad in zip(params, self.grads) if grad is not None}
 
     def as_pass(self, loss: Tensor, aux: Any, params: list[Tensor]) -> Pass:
-        return Pass(loss, aux, {} if self.outcome else self.gradients(params), self.outcome)
+        return Pass(loss, aux, {} if self.outcome else self.gradients(params), self.outcome, divisors=self.divisors)
 
 
-def forward_only(module: fx.GraphModule, inputs: list[Any]) -> Made:
-    return Made(_handed_out(module(*inputs), inputs))
+def forward_only(module: fx.GraphModule, counted: bool, inputs: list[Any]) -> Made:
+    with watching(counted) as divisors_of:
+        outputs = module(*inputs)
+    return Made(_handed_out(outputs, inputs), divisors=divisors_of(outputs[0]))
 
 
 def forward_backward(
-    module: fx.GraphModule, slots: Slots, policy: Policy, inputs: list[Any], params: list[Tensor], health: Health
+    module: fx.GraphModule,
+    counted: bool,
+    slots: Slots,
+    policy: Policy,
+    inputs: list[Any],
+    params: list[Tensor],
+    health: Health,
 ) -> Made:
-    outputs, grads = _differentiate(module, slots, inputs, params, grad_scale(health, policy))
-    return Made(outputs, [grads.get(param) for param in params])
+    outputs, grads, divisors = _differentiate(module, counted, slots, inputs, params, grad_scale(health, policy))
+    return Made(outputs, [grads.get(param) for param in params], divisors=divisors)
 
 
 def whole_step(
     graph: CapturedGraph,
+    counted: bool,
     slots: Slots,
     policy: Policy,
     layout: Layout,
@@ -107,11 +119,14 @@ def whole_step(
 
     def one_pass(inputs: list[Any], weights: list[Tensor]) -> Mean:
         with draws if rule else contextlib.nullcontext():
-            outputs, grads = _differentiate(graph.module, slots, inputs, weights, scale)
+            outputs, grads, divisors = _differentiate(graph.module, counted, slots, inputs, weights, scale)
+        if counted and len(divisors) != 1:
+            raise NotYet("the count is worked out on the host")
+        evidence.update(divisors=divisors)
         passes.append(outputs)
         if not rule:
             evidence.update(grads=_cloned(grads, params))
-        added = FlatMean(outputs[0], list(map(grads.get, weights)), items).mean(params)
+        added = FlatMean(outputs[0], list(map(grads.get, weights)), count_of(items, divisors, outputs[0])).mean(params)
         return merge(None if earlier is None else earlier.mean(params), added)
 
     def replay(others: Gradients) -> Mean:
@@ -135,6 +150,10 @@ def whole_step(
     return Made(passes[0], outcome=outcome, **evidence)
 
 
+def count_of(given: Tensor | None, divisors: Sequence[Any], loss: Tensor) -> Tensor | None:
+    return (loss.new_zeros((), dtype=widest_float(loss.device)) + divisors[0]).abs() if divisors else given
+
+
 def update_only(policy: Policy, layout: Layout, inputs: list[Any], *state: Any) -> Outcome:
     params, health, states, scheduled, window, tainted, norm = UpdateState(*state)
     mean = window.mean(params)
@@ -144,10 +163,11 @@ def update_only(policy: Policy, layout: Layout, inputs: list[Any], *state: Any) 
 
 
 def _differentiate(
-    module: fx.GraphModule, slots: Slots, inputs: list[Any], params: list[Tensor], scale: Tensor | None
-) -> tuple[list[Any], Gradients]:
+    module: fx.GraphModule, counted: bool, slots: Slots, inputs: list[Any], params: list[Tensor], scale: Tensor | None
+) -> tuple[list[Any], Gradients, Sequence[Any]]:
     inputs = [value if slot is None else params[slot] for value, slot in zip(inputs, slots)]
-    outputs = module(*inputs)
+    with watching(counted) as divisors_of:
+        outputs = module(*inputs)
     loss = outputs[0]
     trained = [params[slot] for slot in sorted({slot for slot in slots if slot is not None})]
     trained = [param for param in trained if param.requires_grad]
@@ -163,7 +183,7 @@ def _differentiate(
     }
     if not grads:
         raise NotYet("the loss has no gradient")
-    return handed_out, grads
+    return handed_out, grads, divisors_of(loss)
 
 
 def _cloned(grads: Gradients, params: list[Tensor]) -> list[Tensor | None]:

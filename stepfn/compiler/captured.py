@@ -12,7 +12,7 @@ from ..core import internals
 from ..core.batches import Batch
 from ..core.counts import is_zero_on_host
 from ..core.errors import is_out_of_memory
-from ..core.trees import detached, detached_tensor
+from ..core.trees import detached
 from ..parts.backend import Backend, Compilers
 from ..parts.losses import Forward
 from ..parts.optimizers import Owned
@@ -61,9 +61,8 @@ class Captured:
             self._planner.reject(*self._suspect)
         return self._graphs.gave_up or self._planner.plan.loss == "eager"
 
-    def evaluate(self, batch: Batch) -> tuple[Tensor, Any] | None:
-        result = self._run_loss(batch, self._find_forward, None)
-        return None if result is None else (detached_tensor(result.loss), result.aux)
+    def evaluate(self, batch: Batch) -> Pass | None:
+        return self._run_loss(batch, self._find_forward, None)
 
     def train(self, batch: Batch, owned: Owned, health: Health, closing: Closing | None) -> Pass | None:
         assert self._updates is not None
@@ -81,7 +80,7 @@ class Captured:
         def execute(graph: CapturedGraph, inputs: Sequence[Any]) -> Sequence[Any]:
             ready = find(graph, inputs)
             if ready is not None and ready.program.due <= self._planner.calls:
-                raise _Leave(Trial(ready, graph, inputs, self._graphs.python_draws()))
+                raise _Leave(Trial(ready, graph, inputs, self._graphs.python_draws(), self._planner.facts.counted))
             made = None if ready is None else self._run_checked(ready, graph.validates)
             if made is None:
                 self._graphs.python_draws().rewind()
@@ -127,7 +126,7 @@ class Captured:
 
     def _find_forward(self, graph: CapturedGraph, inputs: Sequence[Any]) -> Ready | None:
         programs = self._programs_of(graph)
-        call = partial(Call, partial(bodies.forward_only, graph.module), ())
+        call = partial(Call, partial(bodies.forward_only, graph.module, self._planner.facts.counted), ())
         ready = programs.find(FORWARD, FORWARD, inputs, [], call)
         self._planner.learn(obstructed=FORWARD in programs.failed)
         return ready
@@ -157,6 +156,7 @@ class Captured:
         ready = None
         if closing is not None and planner.plan.joined:
             optimizers, (earlier, items) = updates.describe(), _window(updates, closing, owned)
+            counted = closing.items is None
             window = [*(earlier.tensors() if earlier else ()), *(() if items is None else (items,))]
             ready = (self._programs_of(graph, rule.graph) if rule else programs).find(
                 WHOLE_STEP,
@@ -164,7 +164,7 @@ class Captured:
                 others + rule.extras if rule else others,
                 [*state, *optimizers.tensors, *window],
                 lambda: Call(
-                    partial(bodies.whole_step, graph, slots, policy, optimizers.layout, rule),
+                    partial(bodies.whole_step, graph, counted, slots, policy, optimizers.layout, rule),
                     (owned.params, health, optimizers.states, optimizers.scheduled, earlier, items),
                 ),
             )
@@ -173,7 +173,10 @@ class Captured:
             (slots, len(state)),
             others,
             state,
-            lambda: Call(partial(bodies.forward_backward, graph.module, slots, policy), (owned.params, health)),
+            lambda: Call(
+                partial(bodies.forward_backward, graph.module, planner.facts.counted, slots, policy),
+                (owned.params, health),
+            ),
         )
 
     def _programs_of(self, *graphs: CapturedGraph) -> Programs:
@@ -211,7 +214,7 @@ def _window(updates: Updates, closing: Closing, owned: Owned) -> tuple[FlatMean 
     earlier, items = closing
     if earlier is None or is_zero_on_host(earlier.items):
         return None, items if isinstance(items, Tensor) else None
-    return updates.flat(earlier, owned, weighted=True), updates.as_tensor(items)
+    return updates.flat(earlier, owned, weighted=True), None if items is None else updates.as_tensor(items)
 
 
 def _needs_autograd(inputs: Sequence[Any]) -> str | None:

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import math
 import numbers
-from typing import Any, Callable, Iterator, Mapping, Union
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence, Union
 
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from .batches import Batch, is_movable
 from .errors import StepError, bad_argument, check_choice
-from .trees import leaves_of
+from .trees import leaves_of, map_tensors
 
 Count = Union[float, Tensor]
 CountFn = Callable[..., Count]
+
+# Comparing the divisors of several terms waits for an accelerator.
+CALLS_READ = 16
+CALLS_BETWEEN_READS = 50
 
 COUNT_FN_ADVICE = "Pass count_fn, such as `count_fn=lambda x, *rest: len(x)`, or `stepfn.count_tokens()` for text."
 
@@ -50,15 +54,73 @@ def count_items(count_fn: CountFn | None, batch: Batch) -> Count | None:
     return sizes.pop() if sizes else 1
 
 
-def weight_of(count_fn: CountFn | None, batch: Batch, matters: bool) -> Count:
-    """The count for training, which `matters` if this micro-batch is averaged with others."""
-    count = count_items(count_fn, batch)
-    if count is None and matters:
+class Basis(NamedTuple):
+    """What a micro-batch's default weight is read from."""
+
+    rows: Count | None
+    sizes: tuple[Count, ...]  # the divisor of each mean in the loss, or else the size of each tensor in the batch
+    of_the_loss: bool
+
+
+BY_ROWS = Basis(None, (), False)  # of a window that was saved in format 1
+
+
+def basis_of(batch: Batch, rows: Count | None, divisors: Sequence[Count]) -> Basis:
+    if divisors:
+        return Basis(rows, tuple(divisors), True)
+    arrays = [leaf for leaf in leaves_of(batch) if hasattr(leaf, "__array_interface__")]
+    shapes = [item.shape for item in (*leaves_of(batch, map_tensors), *arrays) if not getattr(item, "is_nested", False)]
+    if not first_dimensions(batch):  # it has only arrays, or objects that hold their tensors deep inside
+        firsts = {shape[0] for shape in shapes if shape} or {1}
+        rows = firsts.pop() if len(firsts) == 1 else rows
+    return Basis(rows, tuple(math.prod(shape) for shape in shapes if shape), False)
+
+
+def weight_among(first: Basis | None, new: Basis, number: int) -> Count:
+    """The weight of a micro-batch, on the scale of the `first` that it is averaged with. It is the `number`th call."""
+    first = first or new
+    if not (first.of_the_loss and new.of_the_loss):
+        rows = known_rows(new.rows)
+        if first.of_the_loss:
+            return _as_count(first.sizes[0]) * (rows / (known_rows(first.rows) or 1))
+        if not new.of_the_loss:
+            _growth(first._replace(sizes=(known_rows(first.rows), *first.sizes)), (rows, *new.sizes), False)
+        return rows
+    on_device = any(isinstance(size, Tensor) and not size.is_cpu for size in new.sizes)
+    resized = first.rows != new.rows
+    if len(new.sizes) == 1 or (on_device and not resized and number > CALLS_READ and number % CALLS_BETWEEN_READS):
+        return _as_count(new.sizes[0])
+    return _growth(first, new.sizes, resized) or _as_count(new.sizes[0])
+
+
+def _growth(first: Basis, sizes: Sequence[Count], resized: bool) -> Count | None:
+    """Raises unless all sizes have changed alike. Gives a weight if the leading one does not follow the batch."""
+    pairs = [(abs(float(old)), abs(float(new))) for old, new in zip(first.sizes, sizes)]
+    # No weight is right for a term whose divisor ignores the batch's size, such as a mean over the classes.
+    moved = [(old, new) for old, new in pairs if old != new or not resized]
+    if not all(math.isclose(old * moved[0][1], new * moved[0][0], rel_tol=1e-3) for old, new in moved):
+        what = "The loss adds means over" if first.of_the_loss else "The loss shows no mean, and the batch's sizes are"
+        before, now = (", ".join(f"{size:g}" for size in side) for side in zip(*pairs))
         raise StepError(
-            f"The tensors in this call disagree on the batch size ({sorted(first_dimensions(batch))}), which is its "
-            f"weight among other micro-batches and ranks. {COUNT_FN_ADVICE}"
+            f"{what} {before} items in one micro-batch and {now} in another, so no known weight makes their average "
+            f"that of the joined batch. {COUNT_FN_ADVICE}"
         )
-    return 1 if count is None else count
+    return pairs[0][0] * moved[0][1] / moved[0][0] if moved and moved[0] != pairs[0] and moved[0][0] else None
+
+
+def _as_count(divisor: Count) -> Count:
+    if isinstance(divisor, Tensor):
+        return abs(divisor.item()) if divisor.is_cpu else divisor.abs()
+    return abs(divisor)
+
+
+def known_rows(rows: Count | None) -> Count:
+    if rows is None:
+        raise StepError(
+            "A batch's weight among others is unknown: its tensors disagree on the batch size, or some labels are "
+            f"ignored, and the loss does not show what it is the mean of. {COUNT_FN_ADVICE}"
+        )
+    return rows
 
 
 def first_dimensions(batch: Batch) -> set[int]:

@@ -36,6 +36,15 @@ class ThreadMode(TorchDispatchMode):
         _pop_mode()
 
 
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def is_composite(op: Any) -> bool:
+    """Whether torch makes it of other operations."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
+
+
 def is_being_traced(tensor: Tensor) -> bool:
     return type(tensor).__name__ == "FakeTensor"
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from ..backends.graphcore import Ipu
 from ..core.batches import Batch
-from ..core.counts import CountFn, count_items
+from ..core.counts import Basis, CountFn, count_items
 from ..parts.losses import Forward
 from ..steps.compilation import CompileMode
 from ..steps.evaluate import EvalOutput
 from .graph import join
-from .inputs import cut
+from .inputs import cut, has_padded_labels, refuse_padded_labels
 from .lifecycle import IpuStep
 from .refusals import check_settings
 
@@ -28,7 +28,12 @@ class IpuEvalStep(IpuStep):
         self._check_usable()
         batch, outline = self._take(args, kwargs)
         count = count_items(self._count_fn, Batch(args, kwargs))
+        if self._count_fn is None and self._replicas > 1:
+            refuse_padded_labels(batch)
         shards = cut(batch, 1 if count is None else float(count), self._count_fn, self._replicas)
         program = self._program or self._compile(batch, shards[0], outline, mirror=None)
         program.check_model()
-        return EvalOutput(*join(program.run(shards), shards, program.trace), count)
+        output = EvalOutput(*join(program.run(shards), shards, program.trace), count)
+        if self._count_fn is None and has_padded_labels(batch):
+            output._basis = Basis(None, (), False)  # `mean_loss` asks for a count_fn
+        return output

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..body.mean import share
 from ..core.batches import Batch, is_movable
-from ..core.counts import CountFn, count_items, first_dimensions
+from ..core.counts import COUNT_FN_ADVICE, CountFn, count_items, first_dimensions
 from ..core.errors import StepError
 from ..core.trees import CONSTANTS, leaves_of, map_tensors
 from .refusals import refusal
@@ -58,6 +58,15 @@ def snapshot(batch: Batch, precision: str) -> Batch:
     """A copy in the device's dtypes. The loader may refill its tensors before the window runs."""
     copied: Batch = map_tensors(lambda tensor: _narrowed(tensor, precision), batch)
     return copied
+
+
+def has_padded_labels(batch: Batch) -> bool:
+    return any(tensor.dtype in (torch.int32, torch.int64) and (tensor == -100).any() for tensor in tensors_of(batch))
+
+
+def refuse_padded_labels(batch: Batch) -> None:
+    if has_padded_labels(batch):
+        raise StepError(f"Some labels are -100, and the IPU cannot read how many the loss counts. {COUNT_FN_ADVICE}")
 
 
 def cut(batch: Batch, count: float, count_fn: CountFn | None, replicas: int) -> list[Shard]:

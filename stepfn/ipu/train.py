@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..backends.graphcore import Ipu
 from ..core.batches import Batch
-from ..core.counts import weight_of
+from ..core.counts import count_items, known_rows
 from ..core.errors import StepError
 from ..parts.hooks import HookEvent, emit
 from ..parts.optimizers import advance, check_ownership, owned_parameters
@@ -21,7 +21,7 @@ from ..steps.base import warn_of_dropped
 from ..steps.compilation import CompileMode
 from ..steps.train import StepOutput
 from .graph import join, mean_of
-from .inputs import Outline, Shard, cut, tensors_of
+from .inputs import Outline, Shard, cut, refuse_padded_labels, tensors_of
 from .lifecycle import IpuStep
 from .mirror import Mirror
 from .program import Program
@@ -116,7 +116,10 @@ class IpuTrainStep(IpuStep):
         return {"accumulate": accumulate, "replicas": self._replicas, "precision": self._forward.precision}
 
     def _count(self, batch: Batch) -> float:
-        return float(weight_of(self._recipe.count_fn, batch, matters=self._recipe.policy.accumulate > 1))
+        count = count_items(self._recipe.count_fn, batch)
+        if self._recipe.count_fn is None and self._shards_per_run > 1:
+            refuse_padded_labels(batch)
+        return float(1 if count is None and self._recipe.policy.accumulate == 1 else known_rows(count))
 
     def _ready(self, batch: Batch, shard: Shard, outline: Outline) -> Program:
         """The compiled program, provided that it still does what the model and the optimizer say."""

@@ -47,6 +47,8 @@ class Facts:
     gradient_hooks: bool = False
     rule: bool = False
     accumulates: bool = False
+    counted: bool = False  # a micro-batch's weight is read from its loss
+    weighs_on_host: bool = False
     ranks: str | None = None  # what they do between backward and the update
     weights: int = 0  # known only with ranks, whose graphs may differ in size
     # Of the latest loss graph:
@@ -76,6 +78,7 @@ def why_apart(facts: Facts) -> str | None:
         (facts.gradient_hooks, "hooks see the gradients in between"),
         (facts.optimizer == "closure", "the optimizer is given a closure"),
         (facts.rule and facts.accumulates, "the rule replays the window one micro-batch at a time"),
+        (facts.weighs_on_host, "the loss is not one mean, so its count is worked out in between"),
         (_is_large(facts), "that compiles sooner for a model of this size"),
         (facts.rule and not facts.pure, "the loss changes Python state, so it must really be called for each pass"),
     ]

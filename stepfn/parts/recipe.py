@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Sequence
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -14,7 +14,7 @@ from ..body.norms import Policy
 from ..body.rules import GradRule
 from ..core import buffers
 from ..core.batches import Batch
-from ..core.counts import Count, CountFn
+from ..core.counts import Basis, Count, CountFn
 from ..core.gradients import Gradients
 from .hooks import HookLists
 from .losses import Forward
@@ -42,7 +42,7 @@ class Closing(NamedTuple):
     """What a graph needs to end the window with the micro-batch in hand."""
 
     earlier: Mean | None
-    items: Count
+    items: Count | None  # `None` stands for the divisor of the loss
 
 
 class Pass(NamedTuple):
@@ -54,9 +54,11 @@ class Pass(NamedTuple):
     outcome: Outcome | None = None
     routine: bool = True  # false if it ran in a way that later calls probably will not
     shared: Mean | None = None  # what it adds to the window, if the replicas have a say in that
+    divisors: Sequence[Count] = ()
+    items: Count = 1
 
-    def mean(self, items: Count) -> Mean:
-        return self.shared or Mean(self.loss, self.grads, items)
+    def mean(self) -> Mean:
+        return self.shared or Mean(self.loss, self.grads, self.items)
 
 
 class Recorded(NamedTuple):
@@ -77,3 +79,4 @@ class Window(NamedTuple):
     last_loss: Tensor
     buffers_before: buffers.Snapshot
     recorded: tuple[Recorded, ...]  # empty unless the window may be replayed
+    basis: Basis | None = None  # the scale of its default weights

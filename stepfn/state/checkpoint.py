@@ -20,7 +20,7 @@ from ..parts.optimizers import inner_optimizers
 from ..parts.recipe import Recipe
 from .schedulers import load_scheduler, scheduler_state
 
-FORMAT = 1
+FORMAT = 2
 
 
 def save(state: Any, path: str | os.PathLike[str]) -> None:
@@ -62,8 +62,10 @@ def objects_state(recipe: Recipe) -> dict[str, Any]:
 
 def check_format(state: Any) -> None:
     require_keys(state, ("format",), "The state")
-    if state["format"] != FORMAT:
-        raise StepError(f"The state has format {state['format']!r}, and this stepfn reads {FORMAT}. Upgrade stepfn.")
+    if state["format"] not in range(1, FORMAT + 1):
+        raise StepError(
+            f"The state has format {state['format']!r}, and this stepfn reads 1 to {FORMAT}. Upgrade stepfn."
+        )
 
 
 def check_objects(recipe: Recipe, state: Any) -> None:

@@ -12,6 +12,7 @@ from ..body.health import Health, LossScale
 from ..body.mean import Mean
 from ..core import buffers
 from ..core.batches import Batch
+from ..core.counts import BY_ROWS, Basis
 from ..core.errors import StepError, misfit, require_keys
 from ..core.trees import is_plain, map_leaves
 from ..distributed import plain_names, plain_parameters
@@ -103,6 +104,7 @@ def _encode_window(window: Window, recipe: Recipe) -> dict[str, Any]:
         "grads": {names[param]: grad for param, grad in window.mean.grads.items()},
         "buffers": {plain_name(places[id(saved.slots), saved.name]): saved.values for saved in window.buffers_before},
         "recorded": recorded,
+        **({} if window.basis is BY_ROWS else {"basis": window.basis and list(window.basis)}),
     }
 
 
@@ -125,6 +127,7 @@ def _decode_window(saved: Any, number: int, recipe: Recipe, device: torch.device
         values["last_loss"],
         [buffers.SavedBuffer(slots, key, None if old is None else slots[key], old) for slots, key, old in before],
         tuple(_decode_recorded(item, model, device) for item in saved["recorded"]),
+        (saved["basis"] and Basis(*copied_to(device, saved["basis"]))) if "basis" in saved else BY_ROWS,
     )
 
 

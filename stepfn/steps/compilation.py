@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from typing import TYPE_CHECKING, Iterator, Literal, Union
+from typing import TYPE_CHECKING, Any, Iterator, Literal, Union
 
 import torch
 from torch import Tensor
@@ -51,6 +51,11 @@ class Compilation:
     @property
     def captured(self) -> Captured | None:
         return self._captured if self._planner.captures else None
+
+    def learn(self, **facts: Any) -> None:
+        if not facts.items() <= vars(self._facts).items():
+            self._facts = dataclasses.replace(self._facts, **facts)
+            self._planner.learn(**facts)
 
     def next_call(self, owned: Owned | None = None) -> None:
         self.calls += 1

@@ -8,31 +8,35 @@ import torch
 from torch import Tensor
 
 from ..body.mean import at_least_float32, weighted
-from ..core.counts import COUNT_FN_ADVICE, Count, CountFn, count_items
+from ..core.counts import Basis, Count, CountFn, basis_of, count_items, is_zero_on_host, known_rows, weight_among
 from ..core.devices import widest_float
+from ..core.divisors import watching
 from ..core.errors import StepError
 from ..core.interrupts import holding
 from ..core.trees import detached, detached_tensor
 from ..parts.backend import Backend
 from ..parts.losses import Forward
+from ..parts.recipe import Pass
 from ..parts.replicas import Replicas, running
 from .base import Step, eval_mode, in_turn
 from .compilation import CompileMode
 
 
-class EvalOutput(NamedTuple):
-    """One batch's loss, the rest of what `loss_fn` returned, and how many items the loss is the mean of.
-
-    `count` is `None` if there is no `count_fn` and the batch's tensors disagree on its size.
-    """
-
+class _EvalFields(NamedTuple):
     loss: Tensor
     aux: Any
     count: Count | None  # type: ignore[assignment]
 
 
-class _OfOneReplica(EvalOutput):
-    replicas: Replicas
+class EvalOutput(_EvalFields):
+    """One batch's loss, the rest of what `loss_fn` returned, and its count.
+
+    With no `count_fn`, that is the batch's first dimension, or `None` if its tensors disagree on it.
+    """
+
+    # For `mean_loss`:
+    _basis: Basis | None = None
+    _replicas: Replicas | None = None
 
 
 class EvalStep(Step):
@@ -42,6 +46,7 @@ class EvalStep(Step):
         super().__init__(forward, backend, compile)
         self._forward = forward
         self._count_fn = count_fn
+        self._compilation.learn(counted=count_fn is None)
 
     @in_turn
     def __call__(self, /, *args: Any, **kwargs: Any) -> EvalOutput:
@@ -49,20 +54,19 @@ class EvalStep(Step):
         batch = self._place(args, kwargs)
         count = count_items(self._count_fn, batch)
         self._compilation.next_call()
-        captured = self._compilation.captured
+        captured, counted = self._compilation.captured, self._count_fn is None
         with eval_mode(self._forward.model), torch.no_grad(), running(self._ranks):
             result = None if captured is None else captured.evaluate(batch)
             if result is None:
-                with self._backend.eager_context(), holding(False):
+                with self._backend.eager_context(), watching(counted) as divisors_of, holding(False):
                     loss, aux = self._forward(*batch)
-                result = detached_tensor(loss), detached(aux)
+                result = Pass(loss, detached(aux), {}, divisors=divisors_of(loss))
                 if captured is not None:
                     captured.ran_eagerly()
+            output = EvalOutput(detached_tensor(result.loss), result.aux, count)
         self._backend.barrier()
-        if self._ranks is None:
-            return EvalOutput(*result, count)
-        output = _OfOneReplica(*result, count)
-        output.replicas = self._ranks
+        output._replicas = self._ranks
+        output._basis = basis_of(batch, count, result.divisors) if counted and count != 0 else None
         return output
 
 
@@ -74,8 +78,13 @@ def mean_loss(outputs: Iterable[EvalOutput], across_ranks: bool = True) -> Tenso
     total: Tensor | None = None
     items: Count = 0
     dtype = torch.float32
-    for output in outputs:
-        count = _count_of(output)
+    first = None
+    for number, output in enumerate(outputs, start=1):
+        if not isinstance(output, EvalOutput):
+            raise StepError(f"mean_loss takes the outputs of an eval step, not a {type(output).__name__}.")
+        basis = output._basis or Basis(output.count, (), False)
+        count = weight_among(first, basis, number) if output._basis or first else known_rows(output.count)
+        first = first or (None if is_zero_on_host(count) else output._basis)
         dtype = at_least_float32(output.loss).dtype
         loss = output.loss.to(widest_float(output.loss.device))  # a float32 sum drifts over many batches
         total, items = weighted(loss, count) + (0 if total is None else total), items + count
@@ -84,17 +93,7 @@ def mean_loss(outputs: Iterable[EvalOutput], across_ranks: bool = True) -> Tenso
             "mean_loss was given no outputs. Check that the loader is not empty, or already used up. With several "
             "ranks each needs one batch, whose count may be 0."
         )
-    if across_ranks and isinstance(output, _OfOneReplica):
+    if across_ranks and output._replicas is not None:
         total, items = sums = [total, total.new_zeros(()) + items]
-        output.replicas.sum_(sums)
+        output._replicas.sum_(sums)
     return (total / items).to(dtype)
-
-
-def _count_of(output: EvalOutput) -> Count:
-    if not isinstance(output, EvalOutput):
-        raise StepError(f"mean_loss takes the outputs of an eval step, not a {type(output).__name__}.")
-    if output.count is None:
-        raise StepError(
-            f"mean_loss needs each batch's size, but this batch's tensors disagree on it. {COUNT_FN_ADVICE}"
-        )
-    return output.count

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from functools import partial
-from typing import Any, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from ..body.norms import is_nonfinite, norm_of, spoil_if
 from ..core import buffers, internals
 from ..core.batches import Batch, copy_batch
 from ..core.counts import Count, is_zero_on_host
+from ..core.divisors import watching
 from ..core.gradients import Gradients, gradients_of, lent, swapped
 from ..core.interrupts import holding
 from ..core.trees import detached, detached_tensor
@@ -27,6 +28,9 @@ from ..parts.replicas import Place, Replicas, running
 from ..parts.streams import get_streams, set_streams
 from .compilation import Compilation
 
+# From the divisors of a micro-batch's loss to its weight.
+Weigh = Callable[[Sequence[Count]], Count]
+
 
 class Passes:
     def __init__(self, recipe: Recipe, backend: Backend, compilation: Compilation, replicas: Replicas | None) -> None:
@@ -37,24 +41,33 @@ class Passes:
         self._backend = backend
         self._compilation = compilation
 
-    def record(self, batch: Batch, items: Count) -> Recorded:
-        return Recorded(copy_batch(batch), items, get_streams(self._backend), self._modes())
+    def record(self, batch: Batch) -> Recorded:
+        return Recorded(copy_batch(batch), 0, get_streams(self._backend), self._modes())
 
-    def run(self, batch: Batch, items: Count, health: Health, closing: Closing | None = None) -> Pass:
+    def run(self, batch: Batch, items: Count | Weigh, health: Health, closing: Closing | None = None) -> Pass:
         """Run one micro-batch. Given `closing`, a compiled graph may go on to make the update."""
         with running(self._replicas):
             return self._run(batch, items, health, closing)
 
-    def _run(self, batch: Batch, items: Count, health: Health, closing: Closing | None) -> Pass:
-        recipe, empty = self._recipe, is_zero_on_host(items)
-        captured = None if empty else self._compilation.captured
+    def _run(self, batch: Batch, items: Count | Weigh, health: Health, closing: Closing | None) -> Pass:
+        recipe, counted = self._recipe, callable(items)
+        captured = self._compilation.captured if callable(items) or not is_zero_on_host(items) else None
         result = None if captured is None else captured.train(batch, self.owned, health, closing)
         if result is not None:
-            return result
-        with self._backend.eager_context(), holding(False):
+            return (
+                result
+                if result.outcome
+                else result._replace(items=items(result.divisors) if callable(items) else items)
+            )
+        with self._backend.eager_context(), watching(counted) as divisors_of, holding(False):
             loss, aux = recipe.forward(*batch)
-        aux = detached(aux)
-        params, scale, shared = self.owned.params, grad_scale(health, recipe.policy), None
+        aux, items = detached(aux), items(divisors_of(loss)) if callable(items) else items
+        params, scale, shared, empty = (
+            self.owned.params,
+            grad_scale(health, recipe.policy),
+            None,
+            is_zero_on_host(items),
+        )
         if self._replicas is None:
             grads = {} if empty else gradients_of(loss, params, scale)
         else:
@@ -62,7 +75,7 @@ class Passes:
             grads = shared.grads
         routine = not empty if captured is None else captured.ran_eagerly()
         # What is a one-off here may be the rule on another rank, and all must take the same route.
-        return Pass(detached_tensor(loss), aux, grads, None, routine or shared is not None, shared)
+        return Pass(detached_tensor(loss), aux, grads, None, routine or shared is not None, shared, items=items)
 
     def replay(self, window: Window, health: Health, indices: Iterator[int], weights: Gradients | None = None) -> Mean:
         """The window's loss and unscaled gradient with `weights` in place, leaving no trace."""
@@ -73,7 +86,7 @@ class Passes:
                 set_streams(self._backend, streams)
                 self._set_modes(modes)
                 result = self.run(copy_batch(batch), items, health)
-                mean = merge(mean, result.mean(items))
+                mean = merge(mean, result.mean())
                 so_far = window._replace(mean=mean, micro_batches=index, last_loss=result.loss)
                 self.after_backward(so_far, health, pass_index)
         assert mean is not None

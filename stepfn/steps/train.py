@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from functools import partial
-from typing import Any, Mapping, NamedTuple
+from typing import Any, Mapping, NamedTuple, Sequence
 
 from torch import Tensor
 
@@ -14,7 +14,7 @@ from ..body.mean import Mean, merge
 from ..body.rules import apply_rule
 from ..core import buffers
 from ..core.batches import Batch
-from ..core.counts import Count, weight_of
+from ..core.counts import BY_ROWS, Basis, Count, basis_of, count_items, is_zero_on_host, known_rows, weight_among
 from ..core.errors import StepError
 from ..core.gradients import take_gradients
 from ..core.interrupts import holding
@@ -61,6 +61,9 @@ class TrainStep(Step):
 
     def __init__(self, recipe: Recipe, backend: Backend, compile: CompileMode) -> None:
         super().__init__(recipe.forward, backend, compile, f", accumulate={recipe.policy.accumulate}", recipe)
+        counts_matter = recipe.policy.accumulate > 1 or self._ranks is not None
+        self._counts_from_loss = counts_matter and recipe.count_fn is None
+        self._compilation.learn(counted=self._counts_from_loss)
         self._recipe = recipe
         self._passes = Passes(recipe, backend, self._compilation, self._ranks)
         self._health = initial_health(backend.device, recipe.forward.precision == "fp16", recipe.policy.accumulate)
@@ -70,7 +73,7 @@ class TrainStep(Step):
         self._closures = None
         if recipe.passes_closure:
             self._closures = ClosureDriver(recipe.optimizers[0], recipe.forward.model, recipe.policy)
-        self._counts_matter = recipe.policy.accumulate > 1 or self._ranks is not None
+        self._latest_basis: Basis | None = None
         self._replays = recipe.replays
 
     @property
@@ -82,15 +85,15 @@ class TrainStep(Step):
     def __call__(self, /, *args: Any, **kwargs: Any) -> StepOutput:
         self._prepare()
         batch = self._place(args, kwargs)
-        items = weight_of(self._recipe.count_fn, batch, self._counts_matter)
+        count = count_items(self._recipe.count_fn, batch)
         self._compilation.next_call(self._passes.owned)
         if not self._replays:
             starts = self._window is None and self._recipe.policy.skip_nonfinite
-            return self._add(batch, items, buffers.snapshot(self._recipe.forward.model) if starts else [], ())
+            return self._add(batch, count, buffers.snapshot(self._recipe.forward.model) if starts else [], None)
         saved = buffers.snapshot(self._recipe.forward.model)
         windows_closed = self._windows_closed
         try:
-            return self._add(batch, items, saved, (self._passes.record(batch, items),))
+            return self._add(batch, count, saved, self._passes.record(batch))
         except BaseException:
             if self._windows_closed == windows_closed:  # a replay could not repeat this call's effect on them
                 buffers.restore(saved)
@@ -156,25 +159,48 @@ class TrainStep(Step):
         passes.owned = passes.owned.refreshed(self._recipe.optimizers, self._recipe.forward.model)
         take_gradients(passes.owned.params)  # leftovers do not count
 
-    def _add(self, batch: Batch, items: Count, saved: buffers.Snapshot, recorded: tuple[Recorded, ...]) -> StepOutput:
+    def _add(self, batch: Batch, count: Count | None, saved: buffers.Snapshot, record: Recorded | None) -> StepOutput:
         """Add a micro-batch to the window. `saved` are the buffers before it."""
-        earlier, mean, size = self._window, None, 1
+        earlier, mean, size, basis = self._window, None, 1, None
+        recorded: tuple[Recorded, ...] = ()
         if earlier is not None:
-            mean, size = earlier.mean, earlier.micro_batches + 1
-            saved, recorded = earlier.buffers_before, earlier.recorded + recorded
-        closes = size == self._recipe.policy.accumulate
-        result = self._passes.run(batch, items, self._health, Closing(mean, items) if closes else None)
+            mean, size, basis = earlier.mean, earlier.micro_batches + 1, earlier.basis
+            saved, recorded = earlier.buffers_before, earlier.recorded
+
+        def weigh(divisors: Sequence[Count]) -> Count:
+            nonlocal basis
+            if basis is BY_ROWS:
+                return known_rows(count)
+            new = basis_of(batch, count, divisors)
+            items = self._default_weight(basis, new)
+            basis = basis or (None if is_zero_on_host(items) else new)
+            return items
+
+        closes, items = size == self._recipe.policy.accumulate, 1 if count is None else count
+        if self._counts_from_loss and count != 0:
+            if basis is not None:
+                self._compilation.learn(weighs_on_host=not basis.of_the_loss or len(basis.sizes) > 1)
+            result = self._passes.run(batch, weigh, self._health, Closing(mean, None) if closes else None)
+        else:
+            result = self._passes.run(batch, items, self._health, Closing(mean, items) if closes else None)
         if result.outcome is not None:
             return self._finish(result.loss, result.aux, size, saved, result.outcome)
-        added = result.mean(items)
+        added = result.mean()
         mean = merge(mean, added if closes else added._replace(loss=added.loss.clone()))
-        window = Window(self._windows_closed, mean, size, result.loss, saved, recorded)
+        recorded += () if record is None else (record._replace(items=result.items),)
+        window = Window(self._windows_closed, mean, size, result.loss, saved, recorded, basis)
         self._passes.after_backward(window, self._health)
         if closes:
             return self._close_window(window, result.aux, result.routine)
         self._window = window
         self._backend.barrier()
         return StepOutput(result.loss, result.aux, closed_window=False)
+
+    def _default_weight(self, first: Basis | None, new: Basis) -> Count:
+        if self._ranks is not None and first is None:  # its own earlier batches stand in for the other ranks'
+            latest, self._latest_basis = self._latest_basis, new
+            weight_among(latest, new, self._compilation.calls)
+        return weight_among(first, new, self._compilation.calls)
 
     def _close_window(self, window: Window, aux: Any, routine: bool) -> StepOutput:
         recipe, passes, health = self._recipe, self._passes, self._health

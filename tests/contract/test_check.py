@@ -116,8 +116,10 @@ def test_one_small_gradient_is_caught_on_every_route(cpu, caplog, options):
 
 @pytest.mark.parametrize("where", ["loss", "rule"])
 def test_a_fault_under_a_rule(compiled, caplog, where):
+    sam = stepfn.sam()
+
     def rule(params, grads, grad_at):
-        found = stepfn.sam()(params, grads, grad_at)
+        found = sam(params, grads, grad_at)
         return {**found, "2.bias": found["2.bias"] * (off() if where == "rule" else 1)}
 
     states, data, start = [], batches(7), mlp().state_dict()

@@ -17,6 +17,7 @@ from ...body.mean import Mean, merge
 from ...body.rules import apply_rule
 from ...core import buffers
 from ...core.batches import Batch
+from ...core.divisors import watching
 from ...core.gradients import Gradients, gradients_of, swapped
 from ...core.interrupts import holding
 from ...core.trees import detached, detached_tensor, leaves_of, map_tensors
@@ -25,7 +26,7 @@ from ...parts.losses import Forward
 from ...parts.optimizers import Owned
 from ...parts.plan import LOSS, UPDATE, WHOLE_STEP
 from ...parts.recipe import Pass, Recipe
-from ..bodies import FlatMean, Made, UpdateState
+from ..bodies import FlatMean, Made, UpdateState, count_of
 from ..dynamo.frontend import CapturedGraph, PythonDraws
 from ..dynamo.graphs import values_in
 from ..programs import Ready, raised
@@ -34,6 +35,7 @@ from .sketches import Sketches, distance, first_fault, sketch, sketches_of
 from .updates import update_fault, updated_tensors
 
 GRADIENT_OF = "the gradient of "
+COUNT = "the count"
 # The loss, and then the values in `aux`.
 Compute = Callable[[], Sequence[Any]]
 
@@ -51,6 +53,7 @@ class Trial(NamedTuple):
     graph: CapturedGraph
     inputs: Sequence[Any]
     python_draws: PythonDraws
+    counted: bool
 
 
 class Finding(NamedTuple):
@@ -64,12 +67,13 @@ class _Ran(NamedTuple):
     sketches: Sketches
     values: Sequence[Any]
     grads: Gradients
+    divisors: Sequence[Any]
     stream: Tensor
 
 
 class PassCheck:
     def __init__(self, trial: Trial, forward: Forward, backend: Backend, batch: Batch, training: Training | None):
-        self._ready, self._graph, self._inputs, self._python_draws = trial
+        self._ready, self._graph, self._inputs, self._python_draws, self._counted = trial
         self._forward, self._backend, self._batch, self._training = forward, backend, batch, training
         self._params = training.owned.params if training else []
         self._streams = torch.get_rng_state(), backend.random_state()
@@ -91,6 +95,8 @@ class PassCheck:
         undecided = overflows == 1 and self._training is not None and self._training.health.scale is not None
         if not (fault or undecided):
             want |= self._others_as_captured()
+            if COUNT not in want:  # hidden in something that the user has compiled
+                got.pop(COUNT, None)
             rebound = self._match_rebound(got, want)
             if overflows == 2:
                 got, want = _finite_part(got, want), _finite_part(want, want)
@@ -105,7 +111,9 @@ class PassCheck:
         try:
             with self._from_the_start() as rehearsal:
                 made: Made = self._ready.run()
-            got = self._sketches(made.outputs, made.gradients(self._params)) | self._effects(rehearsal.stream())
+            got = self._sketches(made.outputs, made.gradients(self._params), made.divisors) | self._effects(
+                rehearsal.stream()
+            )
             return got, made.outcome and self._update_fault(made, made.outcome), UPDATE
         except Exception as error:
             return {}, raised(error), self._ready.part
@@ -116,6 +124,7 @@ class PassCheck:
         assert self._training is not None
         (recipe, owned, _), params = self._training, self._params
         _, health, states, scheduled, earlier, items = self._ready.call().state
+        items = count_of(items, made.divisors, made.outputs[0])
         mean = merge(earlier and earlier.mean(params), FlatMean(made.outputs[0], made.grads, items).mean(params))
         mean = mean if self._rule else settled(mean, grad_scale(health, recipe.policy))
         window = FlatMean(
@@ -135,8 +144,8 @@ class PassCheck:
 
         self._python_draws.rewind()
         with holding(False):
-            want, values, grads, stream = self._run(compute, captured=False)
-        eager = Pass(detached_tensor(values[0]), auxes[0], {})
+            want, values, grads, divisors, stream = self._run(compute, captured=False)
+        eager = Pass(detached_tensor(values[0]), auxes[0], {}, divisors=divisors)
         if self._graph.pure:  # it can run again, so its gradients need no memory meanwhile
             return want, eager, self._rewind
         after, device_stream = Parked(self._watched.values()), self._backend.random_state()
@@ -167,7 +176,7 @@ class PassCheck:
         return {_name(index, self._graph.marked): sketch(outputs[index]) for index in self._graph.others}
 
     def _run(self, compute: Compute, captured: bool, *disturbance: Any) -> _Ran:
-        values, grads, rehearsal = self._one_pass(compute, disturbance)
+        values, grads, divisors, rehearsal = self._one_pass(compute, disturbance)
         effects = self._effects(rehearsal.stream())
         if self._rule and self._training:
             recipe, owned, health = self._training
@@ -175,23 +184,25 @@ class PassCheck:
 
             def replay(weights: Gradients) -> Mean:
                 with swapped(weights):
-                    values, grads, _ = self._one_pass(compute, disturbance)
+                    values, grads, _, _ = self._one_pass(compute, disturbance)
                 return settled(Mean(values[0], grads, 1), scale)
 
             settled(Mean(values[0], grads, 1), scale)
             with rehearsal:
                 apply_rule(self._rule, owned.names, replay, recipe.policy.skip_nonfinite, grads)
             effects |= self._effects(rehearsal.stream(), changes=False)
-        return _Ran(self._sketches(values, grads, captured) | effects, values, grads, rehearsal.stream())
+        sketches = self._sketches(values, grads, divisors, captured) | effects
+        return _Ran(sketches, values, grads, divisors, rehearsal.stream())
 
-    def _one_pass(self, compute: Compute, disturbance: Any) -> tuple[Sequence[Any], Gradients, Rehearsal]:
+    def _one_pass(self, compute: Compute, disturbance: Any) -> tuple[Sequence[Any], Gradients, Any, Rehearsal]:
         with self._from_the_start(*disturbance) as rehearsal:
-            with self._backend.eager_context():
+            with self._backend.eager_context(), watching(self._counted) as divisors_of:
                 values = compute()
+            divisors = divisors_of(values[0])
             if self._training is None:
-                return values, {}, rehearsal
+                return values, {}, divisors, rehearsal
             scale = grad_scale(self._training.health, self._training.recipe.policy)
-            return values, gradients_of(values[0], self._params, scale), rehearsal
+            return values, gradients_of(values[0], self._params, scale), divisors, rehearsal
 
     def _run_for_good(self, eager: Pass, rebound: dict[Tensor, int]) -> Pass:
         self._rewind()
@@ -213,12 +224,13 @@ class PassCheck:
         self._rewind()
         return Rehearsal(self._streams[0], seed, strength, self._watched.values())
 
-    def _sketches(self, values: Sequence[Any], grads: Gradients, captured: bool = True) -> Sketches:
+    def _sketches(self, values: Sequence[Any], grads: Gradients, divisors: Any, captured: bool = True) -> Sketches:
         marked = self._graph.marked if captured else len(values)
         indices = (*range(marked), *(self._graph.others if captured else ()))
+        count = {COUNT: divisors[0]} if divisors else {}
         names = self._training.owned.names if self._training else {}
         gradients = {GRADIENT_OF + name: grads[param] for param, name in names.items() if param in grads}
-        return sketches_of({_name(index, marked): values[index] for index in indices} | gradients)
+        return sketches_of({_name(index, marked): values[index] for index in indices} | gradients | count)
 
     def _effects(self, stream: Tensor, changes: bool = True) -> Sketches:
         streams = {"torch's random stream": stream, "Python's random stream": self._python_draws.position()}

@@ -1,0 +1,132 @@
+"""What a loss was divided by, as its operations show: a mean's size, a total weight, or a sum's divisor."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import weakref
+from typing import Any, Callable, Iterator, NamedTuple, Tuple
+
+import torch
+from torch import Tensor
+
+from .internals import ThreadMode, argument_names, is_composite
+
+MEAN, SUM = 1, 2  # torch's codes for `reduction`
+MOST_TERMS = 16  # that are followed
+# A term of the loss passes through these as it is.
+LINEAR = {
+    *("add", "sub", "rsub", "neg", "mul", "stack", "cat", "clone", "detach", "alias", "to", "to_copy", "type_as"),
+    *("view", "unsafe_view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "t", "transpose", "permute"),
+}
+
+
+class Term(NamedTuple):
+    divisor: Any  # a number, or a 0-d tensor
+    is_mean: bool  # false for a sum that has not been divided yet
+
+
+Terms = Tuple[Term, ...]
+OF_WEIGHTS: Terms = ()  # a penalty on the weights is the same for every batch, so any weight suits it
+
+
+@contextlib.contextmanager
+def watching(wanted: bool) -> Iterator[Callable[[Tensor], tuple[Any, ...]]]:
+    """Around a forward pass. Gives a function from the loss to the divisor of each mean in it."""
+    if not wanted:
+        yield lambda _: ()
+        return
+    with _Watcher() as watcher:
+        yield lambda loss: tuple(term.divisor for term in watcher.terms_of(loss) or () if term.is_mean)
+
+
+class _Watcher(ThreadMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._terms: dict[int, tuple[weakref.ref[Tensor], Terms]] = {}
+
+    def terms_of(self, tensor: Tensor) -> Terms | None:
+        found = self._terms.get(id(tensor))
+        if found is not None and found[0]() is tensor:
+            return found[1]
+        return OF_WEIGHTS if tensor.requires_grad and tensor.is_leaf else None
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = _name(op), kwargs or {}
+        if name == "loss" and is_composite(op):  # under inference mode it arrives whole
+            with self:
+                return op.decompose(*args, **kwargs)
+        result = op(*args, **kwargs)
+        first = result[0] if name == "loss" and isinstance(result, tuple) else result
+        if isinstance(first, Tensor) and args:
+            terms = self._terms_after(name, op, args, kwargs, result)
+            if terms is None:
+                self._terms.pop(id(first), None)
+            else:
+                self._terms[id(first)] = weakref.ref(first), terms
+        return result
+
+    def _terms_after(self, name: str, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Terms | None:
+        tensors = [arg for arg in (args[0] if isinstance(args[0], (list, tuple)) else args) if isinstance(arg, Tensor)]
+        held = [self.terms_of(tensor) for tensor in tensors]
+        if held and held.count(OF_WEIGHTS) == len(held):
+            return OF_WEIGHTS
+        if name in ("mean", "sum", "loss"):
+            given = {**dict(zip(argument_names(op), args)), **kwargs}
+            return _of_a_criterion(given, result) if name == "loss" else _reduced(name, given, held[0])
+        if not any(held):
+            return None
+        if name == "div" and held[0] and getattr(args[1], "ndim", 0) == 0:
+            return _divided(held[0], args[1])
+        if name in ("add", "sub", "mul"):  # a mean that is spread over the data again only normalises it
+            carried = all(_is_like(tensor, result) for tensor, terms in zip(tensors, held) if terms)
+        else:
+            carried = name in LINEAR or not any(tensor.ndim for tensor in (*tensors, result))
+        return tuple(term for terms in held for term in terms or ())[:MOST_TERMS] if carried else None
+
+
+def _reduced(name: str, given: dict[str, Any], terms: Terms | None) -> Terms:
+    shape, dims = given["self"].shape, given.get("dim")
+    size = 1 if name == "sum" or not shape else math.prod(shape[dim] for dim in dims or range(len(shape)))
+    return tuple(Term(_product(term.divisor, size), name == "mean") for term in terms or (Term(1, False),))
+
+
+def _of_a_criterion(given: dict[str, Any], result: Any) -> Terms | None:
+    reduction = given.get("reduction", MEAN)
+    if reduction != MEAN:
+        return (Term(1, False),) if reduction == SUM else None
+    return (Term(_product(1, result[1]) if "ignore_index" in given else given["self"].numel(), True),)
+
+
+def _divided(terms: Terms, by: Any) -> Terms | None:
+    if isinstance(by, int) and 1 < len(terms) == min(by, MOST_TERMS):  # the mean of a Python list of losses
+        return tuple(Term(_product(term.divisor, by), True) for term in terms)
+    if getattr(by, "requires_grad", False):
+        return terms
+    return tuple(term if term.is_mean else Term(_product(term.divisor, by), True) for term in terms)
+
+
+def _product(first: Any, second: Any) -> Any:
+    if isinstance(second, Tensor):
+        return second.to(torch.promote_types(second.dtype, torch.float32)) * first  # a copy: the loss may edit it
+    return first * second
+
+
+def _is_like(tensor: Tensor, result: Tensor) -> bool:
+    """Only a constant size can have been broadcast, and comparing others would tie a graph to them."""
+    pairs = zip(tensor.shape, result.shape)
+    return tensor.ndim == result.ndim and not any(_is_one(size) and not _is_one(wide) for size, wide in pairs)
+
+
+def _is_one(size: Any) -> bool:
+    return isinstance(size, int) and size == 1
+
+
+@functools.lru_cache(maxsize=None)
+def _name(op: Any) -> str:
+    if getattr(op, "namespace", None) != "aten" or not hasattr(op, "overloadpacket"):
+        return ""
+    name: str = op.overloadpacket.__name__.strip("_")
+    is_criterion = "reduction" in argument_names(op) and "backward" not in name
+    return "loss" if is_criterion else name
