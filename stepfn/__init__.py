@@ -8,7 +8,7 @@ from .core.counts import count_tokens
 from .core.errors import StepError
 from .early_stopping import EarlyStopping
 from .parts.hooks import HookEvent, Hooks
-from .state.checkpoint import save
+from .state.checkpoint import load_sharded, save, save_sharded
 from .steps.evaluate import EvalOutput, EvalStep, mean_loss
 from .steps.manual import ManualStep, Ops
 from .steps.train import StepOutput, TrainStep
@@ -28,11 +28,13 @@ __all__ = [
     "backends",
     "count_tokens",
     "global_norm",
+    "load_sharded",
     "make_eval_step",
     "make_manual_step",
     "make_train_step",
     "mean_loss",
     "sam",
     "save",
+    "save_sharded",
     "testing",
 ]

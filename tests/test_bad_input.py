@@ -98,10 +98,10 @@ def test_sizes_that_disagree_are_refused_only_where_they_matter():
     model, args = mlp(), (torch.randn(8, 5), torch.ones(3))
 
     def build(accumulate):
-        return make_train_step(model, sgd(model), "auto", accumulate, loss_fn=lambda m, x, w: (m(x) @ w).mean())
+        return make_train_step(model, sgd(model), "auto", accumulate, loss_fn=lambda m, x, w: (m(x) @ w).sum())
 
     assert build(1)(*args).closed_window
-    with pytest.raises(StepError, match=r"\[3, 8\].*count_fn"):
+    with pytest.raises(StepError, match=r"disagree on the batch size.*count_fn"):
         build(2)(*args)
 
 

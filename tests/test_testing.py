@@ -183,16 +183,20 @@ def test_overfits_needs_a_goal_for_a_negative_loss():
 @pytest.mark.parametrize("make_model", [mlp, with_dropout])
 def test_accumulates_passes_with_the_right_count(backend, make_model):
     model = make_model().to(backend)
-    assert_accumulates(model, batch(), loss_fn=cross_entropy)
+    assert_accumulates(model, masked(5), loss_fn=cross_entropy)
     assert_accumulates(model, masked(4), loss_fn=cross_entropy, count_fn=count_labels, grad_rule=stepfn.sam())
 
 
-@pytest.mark.parametrize("count_fn", [None, lambda x, y: 1, lambda x, y: y.numel()], ids=["none", "one", "unmasked"])
+@pytest.mark.parametrize("count_fn", [lambda x, y: 1, lambda x, y: y.numel()], ids=["one", "unmasked"])
 def test_accumulates_catches_a_wrong_count(count_fn):
     message = failure(assert_accumulates, mlp(), masked(5), loss_fn=cross_entropy, count_fn=count_fn)
     assert "count_fn must return" in message
     assert "the gradient of 0.weight differs" in message
-    assert ("count_fn is None" in message) == (count_fn is None)
+    assert "count_fn is None" not in message
+
+
+def test_accumulates_catches_a_sum():
+    assert "count_fn is None" in failure(assert_accumulates, mlp(), batch(), loss_fn=lambda m, x, y: m(x).sum())
 
 
 def test_accumulates_catches_a_forgotten_shift_in_keyword_batches():
@@ -244,8 +248,7 @@ def test_agree_catches_a_loss_that_differs_once_compiled(compiled):
     model = mlp()
     fast = compiled.train_step(model, sgd(model), loss_fn=loss_fn)
     message = failure(assert_agree, eager_step(mlp(), loss_fn=loss_fn), fast, [batch()])
-    assert "at call 3, loss is" in message
-    assert "2.bias differs" in message
+    assert "the loss differs from the eager one" in message
 
 
 def test_agree_names_the_one_parameter_with_another_learning_rate():

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from typing import Any, Callable, ContextManager, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -55,8 +56,12 @@ class Xla(Backend):
     def replicas(self) -> Replicas | None:
         return _Processes() if not xr.is_spmd() and xr.world_size() > 1 else None
 
-    def eager_context(self) -> ContextManager[Any]:
-        return _TorchsBatchNorm()
+    @contextlib.contextmanager
+    def eager_context(self) -> Iterator[None]:
+        gradients = torch.is_grad_enabled()
+        # torch_xla cannot make a view of a weight under inference mode.
+        with torch.inference_mode(False), torch.set_grad_enabled(gradients), _TorchsBatchNorm():
+            yield
 
     def random_state(self) -> int:
         state: int = xm.get_rng_state()

@@ -14,6 +14,7 @@ from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.cpp_builder import get_cpp_compiler
 
 from ..parts.backend import Compiled, Pending
+from .cache import drop_truncated_libraries, forget_files
 from .trace.exact_ops import DenseJoins, ExactOps, PlainViews
 from .trace.tracing import Rewrite
 
@@ -48,6 +49,30 @@ class Inductor:
         return tensor.to(self.device, non_blocking=self.device.type == "cuda")
 
     def compile(self, module: fx.GraphModule, examples: list[Any], values: list[Any]) -> Pending:
+        drop_truncated_libraries()
+
+        def again() -> Compiled:
+            forget_files()
+            return self._start(module, examples)()
+
+        try:
+            pending = self._start(module, examples)
+        except Exception as error:
+            if not _is_about_files(error):
+                raise
+            return again
+
+        def finish() -> Compiled:
+            try:
+                return pending()
+            except Exception as error:
+                if not _is_about_files(error):
+                    raise
+                return again()
+
+        return finish
+
+    def _start(self, module: fx.GraphModule, examples: list[Any]) -> Pending:
         signature = _signature(module)
         generated: list[tuple[Any, bool]] = []  # the code, and whether it has the module's inputs and outputs
 
@@ -79,6 +104,14 @@ class Inductor:
     def _built(self, code: Compiled, straight: bool) -> Compiled:
         """`straight`: it is called directly, and has no branches."""
         return code
+
+
+def _is_about_files(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    return (
+        isinstance(error, OSError | ImportError) or "No such file" in str(error) or _is_about_files(error.__context__)
+    )
 
 
 def _signature(module: fx.GraphModule) -> tuple[int, int]:

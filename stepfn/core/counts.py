@@ -6,6 +6,7 @@ import math
 import numbers
 from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence, Union
 
+import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
@@ -16,6 +17,7 @@ from .trees import leaves_of, map_tensors
 Count = Union[float, Tensor]
 CountFn = Callable[..., Count]
 
+IGNORED = -100
 # Comparing the divisors of several terms waits for an accelerator.
 CALLS_READ = 16
 CALLS_BETWEEN_READS = 50
@@ -23,7 +25,7 @@ CALLS_BETWEEN_READS = 50
 COUNT_FN_ADVICE = "Pass count_fn, such as `count_fn=lambda x, *rest: len(x)`, or `stepfn.count_tokens()` for text."
 
 
-def count_tokens(key: str | int = "labels", ignore_index: int = -100, shift: bool = False) -> Callable[..., Tensor]:
+def count_tokens(key: str | int = "labels", ignore_index: int = IGNORED, shift: bool = False) -> Callable[..., Tensor]:
     """A `count_fn` that counts the labels that are not `ignore_index`.
 
     Args:
@@ -69,11 +71,19 @@ def basis_of(batch: Batch, rows: Count | None, divisors: Sequence[Count]) -> Bas
     if divisors:
         return Basis(rows, tuple(divisors), True)
     arrays = [leaf for leaf in leaves_of(batch) if hasattr(leaf, "__array_interface__")]
-    shapes = [item.shape for item in (*leaves_of(batch, map_tensors), *arrays) if not getattr(item, "is_nested", False)]
+    held = [
+        item for item in (*leaves_of(batch, map_tensors), *arrays) if item.ndim and not getattr(item, "is_nested", 0)
+    ]
     if not first_dimensions(batch):  # it has only arrays, or objects that hold their tensors deep inside
-        firsts = {shape[0] for shape in shapes if shape} or {1}
+        firsts = set(map(len, held)) or {1}
         rows = firsts.pop() if len(firsts) == 1 else rows
-    return Basis(rows, tuple(math.prod(shape) for shape in shapes if shape), False)
+    return Basis(rows, tuple(math.prod(item.shape) - _ignored_labels(item) for item in held), False)
+
+
+def _ignored_labels(item: Any) -> int:
+    """Those that can be counted without waiting for a device."""
+    are_labels = isinstance(item, Tensor) and item.is_cpu and item.dtype == torch.int64 and item.layout == torch.strided
+    return int((item == IGNORED).sum()) if are_labels else 0
 
 
 def weight_among(first: Basis | None, new: Basis, number: int) -> Count:

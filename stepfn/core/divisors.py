@@ -5,19 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import re
 import weakref
+from itertools import islice
 from typing import Any, Callable, Iterator, NamedTuple, Tuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .internals import ThreadMode, argument_names, is_composite
+from .internals import ThreadMode, argument_names, is_composite, unwrapped, wrapped_like
 
 MEAN, SUM = 1, 2  # torch's codes for `reduction`
 MOST_TERMS = 16  # that are followed
 # A term of the loss passes through these as it is.
 LINEAR = {
-    *("add", "sub", "rsub", "neg", "mul", "stack", "cat", "clone", "detach", "alias", "to", "to_copy", "type_as"),
+    *("add", "sub", "rsub", "neg", "mul", "stack", "cat", "clone", "detach", "alias", "to", "type_as"),
     *("view", "unsafe_view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "t", "transpose", "permute"),
 }
 
@@ -32,19 +34,31 @@ OF_WEIGHTS: Terms = ()  # a penalty on the weights is the same for every batch, 
 
 
 @contextlib.contextmanager
-def watching(wanted: bool) -> Iterator[Callable[[Tensor], tuple[Any, ...]]]:
+def watching(wanted: bool, model: nn.Module | None = None) -> Iterator[Callable[[Tensor], tuple[Any, ...]]]:
     """Around a forward pass. Gives a function from the loss to the divisor of each mean in it."""
     if not wanted:
         yield lambda _: ()
         return
-    with _Watcher() as watcher:
-        yield lambda loss: tuple(term.divisor for term in watcher.terms_of(loss) or () if term.is_mean)
+    # On XLA a mode sees the tensors inside the user's, and so cannot tell the weights by itself.
+    on_xla = model is not None and any(param.device.type == "xla" for param in islice(model.parameters(), 1))
+    weights = (
+        [unwrapped(param) for param in model.parameters() if param.requires_grad]
+        if model is not None and on_xla
+        else []
+    )
+
+    def divisors_of(loss: Tensor) -> tuple[Any, ...]:
+        terms = watcher.terms_of(unwrapped(loss)) or ()
+        return tuple(wrapped_like(loss, term.divisor) for term in terms if term.is_mean)
+
+    with _Watcher(weights) as watcher:
+        yield divisors_of
 
 
 class _Watcher(ThreadMode):
-    def __init__(self) -> None:
+    def __init__(self, weights: list[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._terms: dict[int, tuple[weakref.ref[Tensor], Terms]] = {}
+        self._terms = {id(weight): (weakref.ref(weight), OF_WEIGHTS) for weight in weights}
 
     def terms_of(self, tensor: Tensor) -> Terms | None:
         found = self._terms.get(id(tensor))
@@ -127,6 +141,6 @@ def _is_one(size: Any) -> bool:
 def _name(op: Any) -> str:
     if getattr(op, "namespace", None) != "aten" or not hasattr(op, "overloadpacket"):
         return ""
-    name: str = op.overloadpacket.__name__.strip("_")
+    name = re.sub("^_+|(_copy)?_*$", "", op.overloadpacket.__name__)
     is_criterion = "reduction" in argument_names(op) and "backward" not in name
     return "loss" if is_criterion else name

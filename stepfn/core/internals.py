@@ -45,6 +45,19 @@ def is_composite(op: Any) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
 
 
+def unwrapped(tensor: Tensor) -> Tensor:
+    """What a dispatch mode sees of it. torch_xla wraps every tensor."""
+    if not torch._is_functional_tensor(tensor):
+        return tensor
+    torch._sync(tensor)  # type: ignore[attr-defined]
+    return torch._from_functional_tensor(tensor)
+
+
+def wrapped_like(example: Tensor, value: Any) -> Any:
+    is_bare = isinstance(value, Tensor) and value.device == example.device and not torch._is_functional_tensor(value)
+    return torch._to_functional_tensor(value) if is_bare and torch._is_functional_tensor(example) else value
+
+
 def is_being_traced(tensor: Tensor) -> bool:
     return type(tensor).__name__ == "FakeTensor"
 

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..body.mean import share
 from ..core.batches import Batch, is_movable
-from ..core.counts import COUNT_FN_ADVICE, CountFn, count_items, first_dimensions
+from ..core.counts import COUNT_FN_ADVICE, IGNORED, CountFn, count_items, first_dimensions
 from ..core.errors import StepError
 from ..core.trees import CONSTANTS, leaves_of, map_tensors
 from .refusals import refusal
@@ -61,7 +61,7 @@ def snapshot(batch: Batch, precision: str) -> Batch:
 
 
 def has_padded_labels(batch: Batch) -> bool:
-    return any(tensor.dtype in (torch.int32, torch.int64) and (tensor == -100).any() for tensor in tensors_of(batch))
+    return any(tensor.dtype in (torch.int32, torch.int64) and (tensor == IGNORED).any() for tensor in tensors_of(batch))
 
 
 def refuse_padded_labels(batch: Batch) -> None:

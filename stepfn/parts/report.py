@@ -11,6 +11,7 @@ from typing import Iterator
 logger = logging.getLogger("stepfn")
 
 SECONDS_BEFORE_NOTICE = 3.0
+FOUND = "a check found that"
 REJECTED = (
     "stepfn found that %s. This call has the eager result, and the step goes on with plainer code or eagerly; "
     "`explain()` says which."
@@ -35,7 +36,7 @@ class Report:
     def reject(self, part: str, fault: str) -> None:
         """One warning covers all the steps down."""
         self._log(logging.INFO if self._rejected else logging.WARNING, REJECTED, fault)
-        self._rejected.append((fault, part))
+        self._rejected.append((f"{FOUND} {fault}", part))
 
     @contextlib.contextmanager
     def compiling(self, part: str, cause: str | None) -> Iterator[None]:

@@ -6,7 +6,6 @@ import contextlib
 import copy
 import os
 import types
-import uuid
 from pathlib import Path
 from typing import Any, Mapping
 
@@ -14,10 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..core.errors import StepError, misfit, require_keys
+from ..core.errors import StepError, bad_argument, misfit, require_keys
 from ..distributed import plain_names, plain_parameters, share_of
 from ..parts.optimizers import inner_optimizers
 from ..parts.recipe import Recipe
+from .files import write_atomically
 from .schedulers import load_scheduler, scheduler_state
 
 FORMAT = 2
@@ -25,24 +25,31 @@ FORMAT = 2
 
 def save(state: Any, path: str | os.PathLike[str]) -> None:
     """`torch.save`, made atomic and durable: after a crash or a full disk, `path` is the old file or the new, whole."""
-    target = Path(path).resolve()  # through a link, not over it
-    partial = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("xb") as file:
-            if target.exists():
-                partial.chmod(target.stat().st_mode)
-            torch.save(state, file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
-    if os.name == "posix":  # the rename is durable only once its folder is
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+    write_atomically(path, lambda file: torch.save(state, file))
+
+
+def save_sharded(state: dict[str, Any], folder: str | os.PathLike[str]) -> None:
+    """`torch.distributed.checkpoint.save`, made atomic and durable as `save` is. All ranks call it.
+
+    Args:
+        state: Such as `{"step": step, "epoch": 3}`.
+    """
+    from .folders import save_folder
+
+    save_folder(_checked(state), Path(folder))
+
+
+def load_sharded(state: dict[str, Any], folder: str | os.PathLike[str]) -> None:
+    """Fill in `state` as `torch.distributed.checkpoint.load` does, but run no code from `folder`. All ranks call it."""
+    from .folders import load_folder
+
+    load_folder(_checked(state), Path(folder))
+
+
+def _checked(state: Any) -> dict[str, Any]:
+    if not isinstance(state, dict):
+        raise bad_argument("state", state, 'pass a dict, such as `{"step": step}`')
+    return state
 
 
 def objects_state(recipe: Recipe) -> dict[str, Any]:

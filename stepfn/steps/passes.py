@@ -59,7 +59,7 @@ class Passes:
                 if result.outcome
                 else result._replace(items=items(result.divisors) if callable(items) else items)
             )
-        with self._backend.eager_context(), watching(counted) as divisors_of, holding(False):
+        with self._backend.eager_context(), watching(counted, recipe.forward.model) as divisors_of, holding(False):
             loss, aux = recipe.forward(*batch)
         aux, items = detached(aux), items(divisors_of(loss)) if callable(items) else items
         params, scale, shared, empty = (

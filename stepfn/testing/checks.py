@@ -15,6 +15,7 @@ from ..core.counts import CountFn
 from ..core.errors import StepError, bad_argument, one_or_many
 from ..distributed import plain_names
 from ..parts.losses import LossFn
+from ..parts.report import FOUND
 from ..steps.base import Step, eval_mode
 from ..steps.train import StepOutput, TrainStep
 from .batches import check_batches, cut_in_two
@@ -109,7 +110,9 @@ def assert_accumulates(
     measure = partial(window_of, model, {"loss_fn": loss_fn, "count_fn": count_fn, "grad_rule": grad_rule})
     with contextlib.nullcontext() if training else eval_mode(model):
         whole, accumulated = measure([batch]), measure(parts)
-    counted = " count_fn is None, so each weighs as much as it has rows." if count_fn is None else ""
+    counted = (
+        " count_fn is None, so each weighs what its loss was divided by, or else its rows." if count_fn is None else ""
+    )
     heading = (
         f"Accumulating {len(parts)} parts differs from the joined batch.{counted}\n"
         "count_fn must return how many items the loss is the mean of, and no item's loss may depend on the others:"
@@ -148,7 +151,8 @@ def assert_agree(
         for number, (ours, theirs) in enumerate(zip(our_calls, their_calls), start=1)
     )
     earliest = next(filter(None, calls), [])  # later ones follow from it
-    fail_on([*earliest, *differences(our_model, their_model)], "The first step disagrees with the second:")
+    caught = [line for step in (first, second) for line in step.explain().splitlines() if FOUND in line]
+    fail_on([*earliest, *differences(our_model, their_model), *caught], "The first step disagrees with the second:")
 
 
 @contextlib.contextmanager

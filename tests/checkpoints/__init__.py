@@ -1,6 +1,7 @@
 """Checkpoints that releases wrote, each with the batches that followed and the weights that those led to.
 
 Run `python -m tests.checkpoints` from a release's checkout, with this folder copied into it, to write that release's.
+Use torch 2.9, which cannot read a later torch's sharded folder.
 """
 
 from pathlib import Path

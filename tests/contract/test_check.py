@@ -268,24 +268,34 @@ def test_results_do_not_depend_on_which_calls_are_checked(compiled, monkeypatch)
 
 
 @pytest.mark.kernels
-def test_gradients_that_are_zero_on_paper_raise_no_alarm(cpu):
+def test_gradients_that_are_zero_on_paper_raise_no_alarm(compiled):
     def model():
         return nn.Sequential(nn.Linear(5, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 3), nn.BatchNorm1d(3))
 
     model = model()
-    step = cpu.train_step(model, adamw(model))
+    step = compiled.train_step(model, adamw(model))
     for args in batches(65, size=64):
         step(*args)
     assert_wholly_compiled(step)
 
 
-def test_a_relu_on_its_edge_raises_no_alarm(cpu):
+def test_dropout_is_compared_on_every_device(compiled, caplog):
+    model = with_dropout()
+    step = compiled.train_step(model, sgd(model))
+    evaluate = compiled.eval_step(model, loss_fn=lambda model, x, y: wrong_loss(model, F.dropout(x), y))
+    for args in batches(4):
+        step(*args), evaluate(*args)
+    assert_wholly_compiled(step)
+    assert "the loss differs from the eager one by 2%" in found(caplog)[0]
+
+
+def test_a_relu_on_its_edge_raises_no_alarm(compiled):
     def loss_fn(model, x):
         return (model(x) + (3e-8 if torch.compiler.is_compiling() else -3e-8)).relu().mean()
 
     model, x = nn.Linear(5, 4), torch.randn(4, 5)
     model.bias.data -= model(x)[0].detach()  # the first row's units are all within rounding of 0
-    step = cpu._replace(compile=True).train_step(model, torch.optim.SGD(model.parameters(), 0), loss_fn=loss_fn)
+    step = compiled._replace(compile=True).train_step(model, torch.optim.SGD(model.parameters(), 0), loss_fn=loss_fn)
     step(x)
     assert_wholly_compiled(step)
 

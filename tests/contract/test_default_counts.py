@@ -74,8 +74,6 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_window_equals_the_joined_batch(setup, name):
-    if not setup.on_cpu and name not in ("padded labels", "time-major", "label smoothing"):
-        pytest.skip("the divisors are found alike on every device")
     (loss_fn, parts, joined), model = CASES[name](), mlp()
     reference = copy.deepcopy(model)
     optimizer, step = sgd(reference), setup.train_step(model, sgd(model), 2, loss_fn=loss_fn)
@@ -121,12 +119,15 @@ def test_a_batch_with_no_labels_adds_nothing(setup):
 
 UNKNOWABLE = {
     "words and sentences": lambda: padded(lambda logits, y, _: flat_entropy(logits, y) + logits[:, 0].square().mean()),
+    "a sum over padded labels": lambda: padded(lambda logits, y, _: flat_entropy(logits, y, reduction="sum")),
     "a time-major sum": lambda: uneven(lambda out: out.square().sum(), dim=1),
 }
 
 
 @pytest.mark.parametrize("name", UNKNOWABLE)
 def test_a_weight_that_cannot_be_known_is_refused_only_where_it_matters(setup, name):
+    if "padded" in name and not setup.on_cpu:
+        pytest.skip("counting the labels of a sum would wait for the device")
     (loss_fn, (first, second), _), model = UNKNOWABLE[name](), mlp()
     step = setup.train_step(model, torch.optim.SGD(model.parameters(), 1e-4), 2, loss_fn=loss_fn)
     for _ in range(5):

@@ -1,4 +1,8 @@
 import copy
+import os
+import pickle
+import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -24,14 +28,14 @@ def save(kind, step, path):
     if kind == "ddp":
         stepfn.save(step.state_dict(), f"{path}-{dist.get_rank()}.pt")
     else:
-        dcp.save({"step": step}, checkpoint_id=path)
+        stepfn.save_sharded({"step": step}, path)
 
 
 def load(kind, step, path):
     if kind == "ddp":
         step.load_state_dict(torch.load(f"{path}-{dist.get_rank()}.pt", weights_only=True))
     else:
-        dcp.load({"step": step}, checkpoint_id=path)
+        stepfn.load_sharded({"step": step}, path)
 
 
 @both_wrappers
@@ -180,6 +184,66 @@ def test_frozen_parameters_take_no_room_for_moments_and_lose_none(tmp_path):
     save("fsdp", step, tmp_path)
     with pytest.raises(StepError, match="unfreeze"):
         load("fsdp", frozen(), tmp_path)
+
+
+def test_a_sharded_save_leaves_a_whole_checkpoint_at_every_moment(tmp_path):
+    step, model, optimizer = build(wrap("fsdp", mlp()), 1)
+    folder, states = tmp_path / "run", []
+    for epoch in range(2):
+        step(*batch())
+        states.append(whole_state(model, optimizer))
+        if epoch == 0:
+            dcp.save({"step": step, "epoch": epoch}, checkpoint_id=folder)
+    moments, fsync = [], os.fsync
+
+    def as_if_killed(descriptor):
+        if dist.get_rank() == 0:
+            moments.append(shutil.copytree(folder, tmp_path / str(len(moments))))
+        fsync(descriptor)
+
+    with mock.patch("os.fsync", as_if_killed):
+        stepfn.save_sharded({"step": step, "epoch": 1}, folder)
+    epochs = []
+    for moment in (*on_both(moments)[0], folder):
+        step, model, optimizer = build(wrap("fsdp", mlp()), 1)
+        stepfn.load_sharded(state := {"step": step, "epoch": None}, moment)
+        assert_identical(whole_state(model, optimizer), states[state["epoch"]])
+        epochs.append(state["epoch"])
+    assert (epochs[0], epochs[-1], len(list(folder.iterdir()))) == (0, 1, 2)
+    dcp.load({"step": step}, checkpoint_id=folder)
+
+
+def test_a_sharded_save_that_fails_on_one_rank_keeps_the_old_one(tmp_path):
+    step, model, optimizer = build(wrap("fsdp", mlp()), 1)
+    save("fsdp", step, tmp_path / "run")
+    expected, files = whole_state(model, optimizer), sorted((tmp_path / "run").iterdir())
+    step(*batch())
+    full = mock.patch("os.fsync", side_effect=mine((None, OSError("No space left on device"))))
+    with full, pytest.raises(StepError, match="rank 1: No space"):
+        save("fsdp", step, tmp_path / "run")
+    load("fsdp", step, tmp_path / "run")
+    assert_identical(whole_state(model, optimizer), expected)
+    assert sorted((tmp_path / "run").iterdir()) == files
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.mark.parametrize("where", ["index", "value"])
+def test_loading_a_sharded_checkpoint_runs_no_code(tmp_path, where):
+    step, folder, sign = build(wrap("fsdp", mlp()), 1)[0], tmp_path / "run", tmp_path / "ran"
+    stepfn.save_sharded({"step": step, "note": MakesAFolder(sign)}, folder)
+    if where == "index" and dist.get_rank() == 0:
+        (folder / ".metadata").write_bytes(pickle.dumps(MakesAFolder(sign)))
+    dist.barrier()
+    with pytest.raises(StepError, match=r"mkdir|Weights only"):
+        stepfn.load_sharded({"step": step, "note": None}, folder)
+    assert not sign.exists()
 
 
 @both_wrappers

@@ -175,8 +175,8 @@ def test_a_window_costs_one_collective_and_evaluation_none():
     for args in batches(8):
         step(*args), evaluate(*args), step.state_dict()
         numbers.append(dist.group.WORLD._get_sequence_number_for_group())
-    # After compiling the update, the ranks tell each other once that it has worked.
-    assert torch.tensor(numbers).diff().tolist() == [0, 1, 0, 2, 0, 1, 0, 1]
+    # After compiling the update, the ranks tell each other that it has worked, and then that it has passed its check.
+    assert torch.tensor(numbers).diff().tolist() == [0, 1, 0, 3, 0, 1, 0, 1]
 
 
 @pytest.mark.parametrize(("kind", "model"), [("ddp", deep_mlp), ("fsdp", mlp)])

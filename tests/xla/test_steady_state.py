@@ -24,9 +24,9 @@ def totals(metrics):
 def test_training_over_a_schedule_from_zero_to_zero(metrics, compile, make_optimizer):
     model = with_batch_norm()
     optimizer = make_optimizer(model)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda update: max(0, 1 - abs(update - 55) / 45))
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda update: max(0, 1 - abs(update - 85) / 45))
     step = Setup("xla", compile).train_step(model, optimizer, 2, clip_norm=0.5, scheduler=scheduler)
-    for args in batches(10):
+    for args in batches(70):  # past the second check
         step(*args)
     before = model[0].weight.detach().cpu()
     metrics.clear_all()
@@ -46,8 +46,8 @@ def test_evaluation_and_early_stopping(metrics, compile, start):
     stopper = EarlyStopping(1000) if start == "tensor" else EarlyStopping(1000).after(9.0, keep=model.state_dict())
     if start == "resume":
         stopper = EarlyStopping.from_state_dict(stopper.state_dict(), "cpu")
-    for index in range(106):
-        if index == 6:
+    for index in range(136):
+        if index == 36:  # past the second check
             metrics.clear_all()
         stopper = stopper.after(mean_loss(evaluate(*args) for args in batches(2)), keep=model.state_dict())
     assert totals(metrics) == (0, 0, [])

@@ -95,8 +95,8 @@ class PassCheck:
         undecided = overflows == 1 and self._training is not None and self._training.health.scale is not None
         if not (fault or undecided):
             want |= self._others_as_captured()
-            if COUNT not in want:  # hidden in something that the user has compiled
-                got.pop(COUNT, None)
+            if (COUNT in want) != (COUNT in got):  # what the user has compiled hides it
+                got.pop(COUNT, None), want.pop(COUNT, None)
             rebound = self._match_rebound(got, want)
             if overflows == 2:
                 got, want = _finite_part(got, want), _finite_part(want, want)
@@ -196,7 +196,7 @@ class PassCheck:
 
     def _one_pass(self, compute: Compute, disturbance: Any) -> tuple[Sequence[Any], Gradients, Any, Rehearsal]:
         with self._from_the_start(*disturbance) as rehearsal:
-            with self._backend.eager_context(), watching(self._counted) as divisors_of:
+            with self._backend.eager_context(), watching(self._counted, self._forward.model) as divisors_of:
                 values = compute()
             divisors = divisors_of(values[0])
             if self._training is None:
