@@ -110,7 +110,16 @@ def _of_a_criterion(given: dict[str, Any], result: Any) -> Terms | None:
     reduction = given.get("reduction", MEAN)
     if reduction != MEAN:
         return (Term(1, False),) if reduction == SUM else None
-    return (Term(_product(1, result[1]) if "ignore_index" in given else given["self"].numel(), True),)
+    return (Term(_total_weight(given, result[1]) if "ignore_index" in given else given["self"].numel(), True),)
+
+
+def _total_weight(given: dict[str, Any], reported: Tensor) -> Tensor:
+    if reported.device.type != "xla" and reported.element_size() > 2:
+        return reported.detach()
+    # torch_xla reports a constant, and 16 bits cannot count far.
+    counted, weights = given["target"] != given["ignore_index"], given["weight"]
+    total: Tensor = (counted if weights is None else weights[given["target"] * counted] * counted).float().sum()
+    return total
 
 
 def _divided(terms: Terms, by: Any) -> Terms | None:
@@ -124,7 +133,7 @@ def _divided(terms: Terms, by: Any) -> Terms | None:
 def _product(first: Any, second: Any) -> Any:
     if isinstance(second, Tensor):
         return second.to(torch.promote_types(second.dtype, torch.float32)) * first  # a copy: the loss may edit it
-    return first * second
+    return first if isinstance(second, int) and second == 1 else first * second
 
 
 def _is_like(tensor: Tensor, result: Tensor) -> bool:

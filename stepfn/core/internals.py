@@ -49,7 +49,7 @@ def unwrapped(tensor: Tensor) -> Tensor:
     """What a dispatch mode sees of it. torch_xla wraps every tensor."""
     if not torch._is_functional_tensor(tensor):
         return tensor
-    torch._sync(tensor)  # type: ignore[attr-defined]
+    torch._sync(tensor)  # type: ignore[attr-defined,no-untyped-call]
     return torch._from_functional_tensor(tensor)
 
 

@@ -59,7 +59,7 @@ def save_folder(state: dict[str, Any], folder: Path) -> None:
 
 def load_folder(state: dict[str, Any], folder: Path) -> None:
     try:
-        index = _Index(io.BytesIO((folder / INDEX).read_bytes())).load()
+        index = _read_index(folder)
     except Exception as error:
         raise StepError(f"{folder} holds no distributed checkpoint that is safe to load: {error}") from error
     with _explained(f"Loading {folder} failed"):
@@ -84,16 +84,21 @@ class _Writer(dcp.FileSystemWriter):  # type: ignore[name-defined,misc]
         shards = Path(self.path)
         sync_folder(shards)
         sync_folder(shards.parent)
-        places = {
+        index = _read_index(shards)
+        index.storage_data = {
             key: dataclasses.replace(place, relative_path=f"{shards.name}/{place.relative_path}")
-            for key, place in metadata.storage_data.items()
+            for key, place in index.storage_data.items()
         }
-        index = dataclasses.replace(metadata, storage_data=places)
         self.has_committed = True  # from here on the index may name these shards
         write_atomically(shards.parent / INDEX, partial(pickle.dump, index))
         for old in shards.parent.iterdir():
             if SHARDS.fullmatch(old.name) and old != shards:
                 shutil.rmtree(old, ignore_errors=True) if old.is_dir() else old.unlink()
+
+
+def _read_index(folder: Path) -> Any:
+    with (folder / INDEX).open("rb") as file:
+        return _Index(file).load()
 
 
 class _Index(pickle.Unpickler):
