@@ -32,6 +32,7 @@ def cpu(session):
     session.run("mypy", "stepfn", "tests/typed_script.py")
     session.run("pytest", "--ignore=tests/contract", *session.posargs, env={"STEPFN_REQUIRE_ECOSYSTEM": "1"})
     session.run("pytest", "tests/contract", "--all-kernels", *session.posargs)
+    session.run("python", "-m", "tests.sweep", "--graphs=30")
     session.run("python", "notebooks/run.py", *QUICK_NOTEBOOKS)
 
 

@@ -37,7 +37,7 @@ ALLOWED: dict[tuple[str, str], Any] = {
     **{
         (module, f"{kind}Path"): PurePosixPath
         for module in ("pathlib", "pathlib._local")
-        for kind in ("Posix", "Windows")
+        for kind in ("Posix", "Windows", "PurePosix")
     },
     ("torch.serialization", "_get_layout"): torch.serialization._get_layout,
 }

@@ -233,7 +233,8 @@ def test_generated_code_that_raises_leaves_the_call_to_eager(cpu, caplog, monkey
 def test_side_effects_and_draws_happen_once_per_call(cpu, caplog, factor):
     def loss_fn(model, x, y):
         model.calls += 1
-        return cross_entropy(model, x * random.random() * model.own.random(), y) * off(factor)
+        own = model.own.random() if torch.__version__ >= "2.16" else 1  # a graph break before
+        return cross_entropy(model, x * random.random() * own, y) * off(factor)
 
     def train(compile):
         torch.manual_seed(1)
