@@ -71,12 +71,13 @@ def measure(workload, recipes, rounds, device, cold):
         for entry in order.sample(entries, len(entries)):
             timed(entry, 0, window)  # refill the caches after another recipe's turn
             entry.seconds_per_step.append(timed(entry, index * steps, steps))
-    lasting = sum(
-        param.nbytes * (3 if param.requires_grad and not workload.evaluates else 1) for param in model.parameters()
-    )
     for entry in entries if device == "cpu" else ():
-        profile(entry, max(steps, 2 * window), lasting)
+        profile(entry, max(steps, 2 * window), lasting_bytes(model, workload))
     return entries
+
+
+def lasting_bytes(model, workload):
+    return sum(item.nbytes * (3 if item.requires_grad and not workload.evaluates else 1) for item in model.parameters())
 
 
 def warm_up(name, recipe, workload, model, batches, cold):

@@ -58,6 +58,11 @@ class Backend:
     def name(self) -> str:
         return self.device.type
 
+    @property
+    def draws_as_eager(self) -> bool:
+        """Whether its programs draw the very numbers that eager code does. Elsewhere Inductor may reorder the draws."""
+        return self.device.type in ("cpu", "xla")
+
     def place(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         move(model, optimizers, self.device)
 

@@ -290,6 +290,22 @@ def test_dropout_is_compared_on_every_device(compiled, caplog):
     assert "the loss differs from the eager one by 2%" in found(caplog)[0]
 
 
+@pytest.mark.parametrize("loss_fn", [cross_entropy, wrong_bias], ids=["right", "wrong"])
+def test_a_device_that_draws_other_numbers_is_still_compared(cpu, caplog, monkeypatch, loss_fn):
+    def one_draw_more(_, op, args, kwargs):
+        if op is torch.ops.aten.native_dropout.default or op is torch.ops.aten.bernoulli_.float:
+            torch.rand(5)
+        return NotImplemented
+
+    monkeypatch.setattr("stepfn.compiler.trace.exact_ops.ExactOps.__call__", one_draw_more)
+    monkeypatch.setattr("stepfn.parts.backend.Backend.draws_as_eager", False)
+    model = nn.Sequential(nn.Linear(5, 32), nn.Dropout(), nn.Linear(32, 3))
+    step = cpu.train_step(model, sgd(model), loss_fn=loss_fn)
+    for args in batches(4):
+        step(*args)
+    assert ["the gradient of 0.bias" in text for text in found(caplog)] == [True] * (loss_fn is wrong_bias)
+
+
 def test_a_relu_on_its_edge_raises_no_alarm(compiled):
     def loss_fn(model, x):
         return (model(x) + (3e-8 if torch.compiler.is_compiling() else -3e-8)).relu().mean()

@@ -4,7 +4,8 @@ The program is rehearsed and undone. Then the user's Python runs, once, so its s
 agree the program runs for good, so that no result depends on which calls are checked.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -30,12 +31,13 @@ from ..bodies import FlatMean, Made, UpdateState, count_of
 from ..dynamo.frontend import CapturedGraph, PythonDraws
 from ..dynamo.graphs import values_in
 from ..programs import Ready, raised
-from .rehearsal import Parked, Rehearsal
+from .rehearsal import Parked, Rehearsal, SameDraws
 from .sketches import Sketches, distance, first_fault, sketch, sketches_of
 from .updates import update_fault, updated_tensors
 
 GRADIENT_OF = "the gradient of "
 COUNT = "the count"
+HOST_STREAM = "torch's random stream"
 # The loss, and then the values in `aux`.
 Compute = Callable[[], Sequence[Any]]
 
@@ -82,6 +84,7 @@ class PassCheck:
         held = {name: tensor for name, (_, _, tensor) in self._buffers.items() if _is_watchable(tensor)}
         edited = [tensor for tensor in self._ready.edited() if tensor not in set(held.values())]
         self._watched: dict[str, Any] = held | {f"edited tensor {n}": tensor for n, tensor in enumerate(edited)}
+        self._same_draws = False
         joined = self._ready.part == WHOLE_STEP
         self._rule = training.recipe.grad_rule if training and joined else None
         updated = updated_tensors(self._params, self._ready.call().state[2]) if joined else []
@@ -101,10 +104,24 @@ class PassCheck:
             if overflows == 2:
                 got, want = _finite_part(got, want), _finite_part(want, want)
             fault = first_fault(got, want, self._graph.rounding, self._run_captured)
+            if fault and self._ready.program.effects.draws and not self._backend.draws_as_eager:
+                fault = self._fault_apart_from_draws(want)
             part = WHOLE_STEP if self._rule else LOSS
             if not fault:
                 return Finding(self._run_for_good(eager, rebound), passed=not overflows)
         return Finding(keep(), fault=fault, part=part)
+
+    def _fault_apart_from_draws(self, want: Sketches) -> str | None:
+        """The captured graph is the go-between: it draws as the Python does, and can run again with the program's."""
+        captured, rounding = self._run_captured(0, 0), self._graph.rounding
+        shared = {name: item for name, item in want.items() if name in captured}
+        if fault := first_fault({name: captured[name] for name in shared}, shared, rounding, self._run_captured):
+            return fault
+        self._same_draws = True
+        (got, fault, _), captured = self._rehearse(), self._run_captured(0, 0)
+        fault = fault or first_fault(got, captured | {HOST_STREAM: got[HOST_STREAM]}, rounding, self._run_captured)
+        self._same_draws = False
+        return fault
 
     def _rehearse(self) -> tuple[Sketches, str | None, str]:
         """What the program gives, a fault that needs no comparison with the loss, and the part that has it."""
@@ -217,12 +234,22 @@ class PassCheck:
 
     def _rewind(self) -> None:
         self._before.restore(self._watched.values())
+        self._rewind_device()
+
+    def _rewind_device(self) -> None:
         if self._streams[1] is not None:
             self._backend.set_random_state(self._streams[1])
 
-    def _from_the_start(self, seed: int = 0, strength: float = 0) -> Rehearsal:
+    @contextlib.contextmanager
+    def _from_the_start(self, seed: int = 0, strength: float = 0) -> Iterator[Rehearsal]:
+        def rewind_streams() -> None:
+            rehearsal.rewind()
+            self._rewind_device()
+
         self._rewind()
-        return Rehearsal(self._streams[0], seed, strength, self._watched.values())
+        rehearsal = Rehearsal(self._streams[0], seed, strength, self._watched.values())
+        with rehearsal, SameDraws(rewind_streams) if self._same_draws else contextlib.nullcontext():
+            yield rehearsal
 
     def _sketches(self, values: Sequence[Any], grads: Gradients, divisors: Any, captured: bool = True) -> Sketches:
         marked = self._graph.marked if captured else len(values)
@@ -233,7 +260,7 @@ class PassCheck:
         return sketches_of({_name(index, marked): values[index] for index in indices} | gradients | count)
 
     def _effects(self, stream: Tensor, changes: bool = True) -> Sketches:
-        streams = {"torch's random stream": stream, "Python's random stream": self._python_draws.position()}
+        streams = {HOST_STREAM: stream, "Python's random stream": self._python_draws.position()}
         watched = self._watched.items() if changes else ()
         return {name: sketch(tensor, self._before[tensor]) for name, tensor in watched} | sketches_of(streams)
 

@@ -4,15 +4,16 @@ import functools
 import re
 import tempfile
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import IO, Any
 
 import torch
 from torch import Tensor
 
 from ...core.internals import ThreadMode
+from ...core.trees import map_leaves
 from ..trace.draws import draws
-from ..trace.opaque import DIRECT
+from ..trace.opaque import DIRECT, is_in_place
 
 MOST_BYTES_HELD = 2**22
 # The result of these is the exact one for slightly different inputs.
@@ -76,11 +77,14 @@ class Rehearsal(ThreadMode):
 
     def __init__(self, stream: Tensor, seed: int = 0, strength: float = 0, exempt: Collection[Tensor] = ()) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._generator = torch.Generator()
-        self._generator.set_state(stream)
+        self._start, self._generator = stream, torch.Generator()
+        self.rewind()
         self._pattern = torch.rand(PATTERN, generator=torch.Generator().manual_seed(seed), device="cpu") * 2 - 1
         self._strength = strength
         self._exempt = set(map(id, exempt))
+
+    def rewind(self) -> None:
+        self._generator.set_state(self._start)
 
     def stream(self) -> Tensor:
         return self._generator.get_state()
@@ -121,6 +125,28 @@ class Rehearsal(ThreadMode):
         factors = (1 + size * self._pattern.double()).to(torch.promote_types(value.dtype, torch.float32))
         tiled = factors.to(value.device).repeat(value.numel() // PATTERN + 1)[: value.numel()].view(value.shape)
         return (value * tiled).to(value.dtype)
+
+
+class SameDraws(ThreadMode):
+    """Each draw starts from one state and fills its result in logical order, so order and layout make no difference."""
+
+    def __init__(self, rewind: Callable[[], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._rewind = rewind
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not draws(op, args, kwargs):
+            return op(*args, **kwargs)
+        self._rewind()
+        if _kind(op) != "random" or not isinstance(args[0], Tensor) or args[0].is_contiguous():
+            return op(*args, **kwargs)
+        first, result = args[0], op(args[0].contiguous(), *args[1:], **kwargs)
+        if is_in_place(op):
+            return first.copy_(result)
+        return map_leaves(
+            lambda r: torch.empty_like(first, dtype=r.dtype).copy_(r) if r.shape == first.shape else r, result
+        )
 
 
 @functools.cache
