@@ -31,6 +31,7 @@ OPERATIONS = re.compile(
 )
 MODULES = re.compile(r"nn\.(Conv.*|.*Pool2d|.*Norm.*|Linear|.*Pad2d|Embedding|Multihead.*|TransformerEncoderLayer)")
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 6e-2, torch.float16: 1e-2, torch.float64: 1e-7, torch.int64: 1e-6}
+NARROW = (torch.bfloat16, torch.float16)
 SAMPLES_IN_A_GRAPH = 5
 
 
@@ -61,7 +62,7 @@ def as_a_case(function, arguments, chance):
         for place, tensor in zip(places, tensors):
             given[place] = tensor if tensor.requires_grad else tensor.clone()
         if convolved:  # inside the graph its result is channels-last
-            same = torch.eye(first.size(1), dtype=first.dtype)[..., None, None]
+            same = torch.eye(first.size(1), dtype=tensors[0].dtype)[..., None, None]
             given[places[0]] = F.conv2d(given[places[0]], same)
         results = [leaf for leaf in tree_leaves(function(*tree_unflatten(given, structure))) if torch.is_tensor(leaf)]
         sums = [(result * pattern(result)).sum() for result in results if result.requires_grad]
@@ -122,7 +123,17 @@ def outcomes(cases, tolerance):
         actual = traced.assemble(list(run([inputs[index] for index in traced.used])), inputs)
     except Exception as error:
         return apart(cases, tolerance) or [f"raised: {error}"]
-    return [difference(*pair, tolerance) for pair in zip(actual, expected)]
+    found = [difference(*pair, tolerance) for pair in zip(actual, expected)]
+    return [fault and (excuse(case, ours, tolerance) or fault) for fault, case, ours in zip(found, cases, actual)]
+
+
+def excuse(case, actual, tolerance):
+    """In 16 bits some of torch's kernels round far more often than generated code does."""
+    function, tensors = case
+    if any(tensor.dtype in NARROW for tensor in tensors):
+        wide = [t.detach().float().requires_grad_(t.requires_grad) if t.dtype in NARROW else t for t in tensors]
+        expected = [item.to(ours.dtype) for item, ours in zip(function(*wide), actual)]
+        return None if difference(actual, expected, tolerance) else "equal in float32: eager is further off"
 
 
 def apart(cases, tolerance):

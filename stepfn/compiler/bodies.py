@@ -70,6 +70,10 @@ class Made(NamedTuple):
     tainted: Tensor | None = None
     divisors: Sequence[Any] = ()
 
+    @property
+    def private(self) -> Sequence[Tensor | None]:
+        return self.grads if self.outcome else ()
+
     def gradients(self, params: list[Tensor]) -> Gradients:
         return {param: grad for param, grad in zip(params, self.grads) if grad is not None}
 

@@ -101,8 +101,13 @@ class Captured:
         return trial and self._check(trial, batch, training)
 
     def _check(self, trial: Trial, batch: Batch, training: Training | None) -> Pass | None:
-        finding = PassCheck(trial, self._forward, self._backend, batch, training).run()
-        if finding.fault:
+        check = PassCheck(trial, self._forward, self._backend, batch, training)
+        finding = check.run()
+        if finding.fault and finding.result is None:  # the batch may be to blame
+            self._suspect = finding.part, finding.fault
+        elif finding.fault:
+            if self._planner.required:  # the call raises
+                check.rewind()
             self._planner.reject(finding.part, finding.fault)
         elif finding.passed:
             trial.ready.program.due = next_check(self._planner.calls)

@@ -1,6 +1,6 @@
 """Compiling a traced graph with Inductor."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from torch._inductor.cpp_builder import get_cpp_compiler
 from ..parts.backend import Compiled, Pending
 from .cache import drop_truncated_libraries, forget_files
 from .trace.exact_ops import DenseJoins, ExactOps, PlainViews
-from .trace.tracing import Rewrite
+from .trace.tracing import PRIVATE, Rewrite
 
 SETTINGS = {
     "size_asserts": True,  # torch's kernels do not always give the layout that it predicts
@@ -92,7 +92,7 @@ class Inductor:
         branches = any(isinstance(child, fx.GraphModule) for child in module.children())
 
         def finish() -> Compiled:
-            built = self._built(code, straight=same_signature and not branches)
+            built = self._built(code, module.meta[PRIVATE], straight=same_signature and not branches)
             # With the same inputs and outputs, the layers around the generated code would only take time.
             return _without_autograd(built if same_signature else lambda values: wrapped(*values))
 
@@ -101,7 +101,7 @@ class Inductor:
     def _generate(self, functional: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         return compile_fx_inner(functional, *args, **kwargs)
 
-    def _built(self, code: Compiled, straight: bool) -> Compiled:
+    def _built(self, code: Compiled, private: Collection[int], straight: bool) -> Compiled:
         """`straight`: it is called directly, and has no branches."""
         return code
 

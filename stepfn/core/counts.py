@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence, Union
+from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence, Union
 
 import torch
 from torch import Tensor
@@ -61,23 +61,32 @@ class Basis(NamedTuple):
 
     rows: Count | None
     sizes: tuple[Count, ...]  # the divisor of each mean in the loss, or else the size of each tensor in the batch
-    of_the_loss: bool
+    of_the_loss: bool = False
+    elements: int = 0  # in its first tensor
+
+    def is_resized(self, other: Basis) -> bool:
+        return bool(self.rows and other.rows) and self.rows != other.rows and self.elements != other.elements
 
 
-BY_ROWS = Basis(None, (), False)  # of a window that was saved in format 1
+BY_ROWS = Basis(None, ())  # of a window that was saved in format 1
 
 
 def basis_of(batch: Batch, rows: Count | None, divisors: Sequence[Count]) -> Basis:
     if divisors:
-        return Basis(rows, tuple(divisors), True)
+        leaves = batch.args if batch.args and isinstance(batch.args[0], Tensor) else leaves_of(batch)
+        return Basis(
+            rows, tuple(divisors), True, next((leaf.numel() for leaf in leaves if isinstance(leaf, Tensor)), 0)
+        )
     arrays = [leaf for leaf in leaves_of(batch) if hasattr(leaf, "__array_interface__")]
     held = [
-        item for item in (*leaves_of(batch, map_tensors), *arrays) if item.ndim and not getattr(item, "is_nested", 0)
+        item
+        for item in (*leaves_of(batch, map_tensors), *arrays)
+        if getattr(item, "ndim", 0) and not getattr(item, "is_nested", 0)
     ]
     if not first_dimensions(batch):  # it has only arrays, or objects that hold their tensors deep inside
         firsts = set(map(len, held)) or {1}
         rows = firsts.pop() if len(firsts) == 1 else rows
-    return Basis(rows, tuple(math.prod(item.shape) - _ignored_labels(item) for item in held), False)
+    return Basis(rows, tuple(math.prod(item.shape) - _ignored_labels(item) for item in held))
 
 
 def _ignored_labels(item: Any) -> int:
@@ -94,28 +103,38 @@ def weight_among(first: Basis | None, new: Basis, number: int) -> Count:
         if first.of_the_loss:
             return _as_count(first.sizes[0]) * (rows / (known_rows(first.rows) or 1))
         if not new.of_the_loss:
-            _growth(first._replace(sizes=(known_rows(first.rows), *first.sizes)), (rows, *new.sizes), False)
+            pairs = [(known_rows(first.rows), rows), *zip(first.sizes, new.sizes)]
+            _common_growth(pairs, "The loss shows no mean, and the batch's rows and tensors have")
         return rows
+    resized = first.is_resized(new)
     on_device = any(isinstance(size, Tensor) and not size.is_cpu for size in new.sizes)
-    resized = first.rows != new.rows
-    if len(new.sizes) == 1 or (on_device and not resized and number > CALLS_READ and number % CALLS_BETWEEN_READS):
+    if on_device and not resized and number > CALLS_READ and number % CALLS_BETWEEN_READS:
         return _as_count(new.sizes[0])
-    return _growth(first, new.sizes, resized) or _as_count(new.sizes[0])
+    if len(new.sizes) == 1 and (isinstance(new.sizes[0], Tensor) or not resized):
+        return _as_count(new.sizes[0])
+    # A divisor that ignores the batch's size, as that of a mean over the classes does, says nothing of its weight.
+    pairs = [pair for pair in zip(first.sizes, new.sizes) if not resized or not _is_constant(*pair)]
+    growth = (
+        _common_growth(pairs, "The loss adds means over") if pairs else known_rows(new.rows) / known_rows(first.rows)
+    )
+    leads = not resized or not _is_constant(first.sizes[0], new.sizes[0])
+    return _as_count(new.sizes[0]) if leads else _as_count(first.sizes[0]) * growth
 
 
-def _growth(first: Basis, sizes: Sequence[Count], resized: bool) -> Count | None:
-    """Raises unless all sizes have changed alike. Gives a weight if the leading one does not follow the batch."""
-    pairs = [(abs(float(old)), abs(float(new))) for old, new in zip(first.sizes, sizes)]
-    # No weight is right for a term whose divisor ignores the batch's size, such as a mean over the classes.
-    moved = [(old, new) for old, new in pairs if old != new or not resized]
-    if not all(math.isclose(old * moved[0][1], new * moved[0][0], rel_tol=1e-3) for old, new in moved):
-        what = "The loss adds means over" if first.of_the_loss else "The loss shows no mean, and the batch's sizes are"
-        before, now = (", ".join(f"{size:g}" for size in side) for side in zip(*pairs))
+def _is_constant(old: Count, new: Count) -> bool:
+    return not isinstance(new, Tensor) and bool(old == new)
+
+
+def _common_growth(pairs: Iterable[tuple[Count, Count]], what: str) -> float:
+    """Raises unless all sizes have changed alike."""
+    olds, news = ([abs(float(size)) for size in side] for side in zip(*pairs))
+    if not all(math.isclose(old * news[0], new * olds[0], rel_tol=1e-3) for old, new in zip(olds, news)):
+        before, now = (", ".join(f"{size:g}" for size in side) for side in (olds, news))
         raise StepError(
             f"{what} {before} items in one micro-batch and {now} in another, so no known weight makes their average "
             f"that of the joined batch. {COUNT_FN_ADVICE}"
         )
-    return pairs[0][0] * moved[0][1] / moved[0][0] if moved and moved[0] != pairs[0] and moved[0][0] else None
+    return news[0] / (olds[0] or 1)
 
 
 def _as_count(divisor: Count) -> Count:

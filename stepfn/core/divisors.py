@@ -19,8 +19,9 @@ MEAN, SUM = 1, 2  # torch's codes for `reduction`
 MOST_TERMS = 16  # that are followed
 # A term of the loss passes through these as it is.
 LINEAR = {
-    *("add", "sub", "rsub", "neg", "mul", "stack", "cat", "clone", "detach", "alias", "to", "type_as"),
-    *("view", "unsafe_view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "t", "transpose", "permute"),
+    *("add", "sub", "rsub", "neg", "mul", "nan_to_num", "stack", "cat", "slice", "select"),
+    *("clone", "detach", "alias", "to", "type_as", "contiguous"),
+    *("view", "unsafe_view", "reshape", "flatten", "squeeze", "unsqueeze", "t", "transpose", "permute"),
 }
 
 
@@ -86,13 +87,15 @@ class _Watcher(ThreadMode):
         held = [self.terms_of(tensor) for tensor in tensors]
         if held and held.count(OF_WEIGHTS) == len(held):
             return OF_WEIGHTS
+        if name in ("sub", "loss") and len(held) == 2 and held[0] == OF_WEIGHTS and _is_an_anchor(*tensors):
+            return OF_WEIGHTS
         if name in ("mean", "sum", "loss"):
             given = {**dict(zip(argument_names(op), args)), **kwargs}
             return _of_a_criterion(given, result) if name == "loss" else _reduced(name, given, held[0])
+        if name == "div" and all(map(_is_one, getattr(args[1], "shape", ()))) and (held[0] or not result.ndim):
+            return _divided(held[0] or (Term(1, False),), args[1], any(held[1:]))  # a scalar may be a sum in disguise
         if not any(held):
             return None
-        if name == "div" and held[0] and getattr(args[1], "ndim", 0) == 0:
-            return _divided(held[0], args[1])
         if name in ("add", "sub", "mul"):  # a mean that is spread over the data again only normalises it
             carried = all(_is_like(tensor, result) for tensor, terms in zip(tensors, held) if terms)
         else:
@@ -122,18 +125,24 @@ def _total_weight(given: dict[str, Any], reported: Tensor) -> Tensor:
     return total
 
 
-def _divided(terms: Terms, by: Any) -> Terms | None:
-    if isinstance(by, int) and 1 < len(terms) == min(by, MOST_TERMS):  # the mean of a Python list of losses
-        return tuple(Term(_product(term.divisor, by), True) for term in terms)
+def _divided(terms: Terms, by: Any, is_of_the_data: bool) -> Terms:
+    """A mean is also divided by a temperature, say, which changes by itself and is no count."""
     if getattr(by, "requires_grad", False):
         return terms
-    return tuple(term if term.is_mean else Term(_product(term.divisor, by), True) for term in terms)
+    counts = is_of_the_data or isinstance(by, (int, torch.SymInt))
+    return tuple(Term(_product(term.divisor, by), True) if counts or not term.is_mean else term for term in terms)
 
 
 def _product(first: Any, second: Any) -> Any:
     if isinstance(second, Tensor):
-        return second.to(torch.promote_types(second.dtype, torch.float32)) * first  # a copy: the loss may edit it
+        return (
+            second.reshape(()).to(torch.promote_types(second.dtype, torch.float32)) * first
+        )  # a copy: the loss may edit it
     return first if isinstance(second, int) and second == 1 else first * second
+
+
+def _is_an_anchor(weight: Tensor, other: Tensor) -> bool:
+    return weight.ndim > 0 and not other.requires_grad and _is_like(weight, other)
 
 
 def _is_like(tensor: Tensor, result: Tensor) -> bool:
@@ -151,5 +160,6 @@ def _name(op: Any) -> str:
     if getattr(op, "namespace", None) != "aten" or not hasattr(op, "overloadpacket"):
         return ""
     name = re.sub("^_+|(_copy)?_*$", "", op.overloadpacket.__name__)
+    name = "sum" if name == "nansum" else name
     is_criterion = "reduction" in argument_names(op) and "backward" not in name
     return "loss" if is_criterion else name

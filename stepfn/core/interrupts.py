@@ -20,7 +20,9 @@ SIGNALS = [int(getattr(signal, name)) for name in ("SIGINT", "SIGTERM", "SIGALRM
 
 class _ThisThread(threading.local):
     held = False
-    waiting: Callable[[], Any] | None = None
+
+    def __init__(self) -> None:
+        self.waiting: dict[int, Callable[[], Any]] = {}
 
 
 _thread = _ThisThread()
@@ -57,9 +59,11 @@ def _put_back(handlers: dict[int, Any]) -> None:
 
 def hold(held: bool) -> None:
     _thread.held = held
-    if not held and _thread.waiting is not None:
-        deliver, _thread.waiting = _thread.waiting, None
-        deliver()
+    if not held and _thread.waiting:
+        try:
+            _thread.waiting.pop(next(iter(_thread.waiting)))()
+        finally:
+            hold(False)
 
 
 @contextlib.contextmanager
@@ -73,7 +77,8 @@ def holding(held: bool) -> Iterator[None]:
 
 
 def _on_signal(handler: Callable[..., Any], number: int, frame: Any) -> None:
-    if _thread.held and _thread.waiting is None:  # a second one does not wait
-        _thread.waiting = partial(handler, number, frame)
-    else:
+    if _thread.held and (number != signal.SIGINT or number not in _thread.waiting):
+        _thread.waiting[number] = partial(handler, number, frame)
+    else:  # a second Ctrl-C does not wait
+        _thread.waiting.pop(number, None)
         handler(number, frame)

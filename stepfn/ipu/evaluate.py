@@ -35,5 +35,5 @@ class IpuEvalStep(IpuStep):
         program.check_model()
         output = EvalOutput(*join(program.run(shards), shards, program.trace), count)
         if self._count_fn is None and has_padded_labels(batch):
-            output._basis = Basis(None, (), False)  # `mean_loss` asks for a count_fn
+            output._basis = Basis(None, ())  # `mean_loss` asks for a count_fn
         return output

@@ -45,14 +45,15 @@ ALLOWED: dict[tuple[str, str], Any] = {
 
 def save_folder(state: dict[str, Any], folder: Path) -> None:
     names = [f"shards-{uuid.uuid4().hex}"]
-    with in_step():
-        dist.broadcast_object_list(names, src=0)
+    if dist.is_initialized():
+        with in_step():
+            dist.broadcast_object_list(names, src=0)
     writer = _Writer(folder / names[0])
     try:
         with _explained(f"Saving to {folder} failed, and an earlier save there is whole"):
-            dcp.save(state, storage_writer=writer)  # type: ignore[attr-defined]
+            dcp.save(state, storage_writer=writer, planner=_SavePlanner())  # type: ignore[attr-defined]
     except StepError:
-        if dist.get_rank() == 0 and not writer.has_committed:
+        if not (dist.is_initialized() and dist.get_rank()) and not writer.has_committed:
             shutil.rmtree(writer.path, ignore_errors=True)
         raise
 
@@ -63,7 +64,7 @@ def load_folder(state: dict[str, Any], folder: Path) -> None:
     except Exception as error:
         raise StepError(f"{folder} holds no distributed checkpoint that is safe to load: {error}") from error
     with _explained(f"Loading {folder} failed"):
-        dcp.load(state, storage_reader=_Reader(folder, index), planner=_Planner())  # type: ignore[attr-defined]
+        dcp.load(state, storage_reader=_Reader(folder, index), planner=_LoadPlanner())  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
@@ -117,7 +118,19 @@ class _Reader(dcp.FileSystemReader):  # type: ignore[name-defined,misc]
         return self._index
 
 
-class _Planner(dcp.DefaultLoadPlanner):  # type: ignore[name-defined,misc]
+class _SavePlanner(dcp.DefaultSavePlanner):  # type: ignore[name-defined,misc]
+    def transform_object(self, write_item: Any, value: Any) -> Any:
+        """What a safe load would refuse must not replace a save that it takes."""
+        data = super().transform_object(write_item, value)
+        if isinstance(data, io.BytesIO):
+            try:
+                torch.load(io.BytesIO(data.getvalue()), weights_only=True)
+            except pickle.UnpicklingError as error:
+                raise TypeError(f"{write_item.index.fqn!r} could not be loaded safely; use plain numbers") from error
+        return data
+
+
+class _LoadPlanner(dcp.DefaultLoadPlanner):  # type: ignore[name-defined,misc]
     def load_bytes(self, read_item: Any, value: io.BytesIO) -> None:
         place = self.mappings[read_item.dest_index.fqn]
         set_element(self.original_state_dict, place, torch.load(value, weights_only=True))

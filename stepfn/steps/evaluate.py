@@ -84,7 +84,7 @@ def mean_loss(outputs: Iterable[EvalOutput], across_ranks: bool = True) -> Tenso
     for number, output in enumerate(outputs, start=1):
         if not isinstance(output, EvalOutput):
             raise StepError(f"mean_loss takes the outputs of an eval step, not a {type(output).__name__}.")
-        basis = output._basis or Basis(output.count, (), False)
+        basis = output._basis or Basis(output.count, ())
         count = weight_among(first, basis, number) if output._basis or first else known_rows(output.count)
         first = first or (None if is_zero_on_host(count) else output._basis)
         dtype = at_least_float32(output.loss).dtype

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from ..body.norms import Policy, clip_, judge
 from ..core.errors import StepError, bad_argument, check_number
 from ..core.gradients import backward_into
+from ..core.interrupts import protected
 from ..core.trees import detached, detached_tensor
 from ..parts.backend import Backend
 from ..parts.closures import needs_closure
@@ -75,12 +76,12 @@ class Ops:
             clip_norm = check_number("clip_norm", clip_norm, zero_allowed=False)
         emit(self._hooks.before_update, self._event(optimizer))
         if clip_norm is None and not self._hooks.after_update:
-            optimizer.step()
+            protected(optimizer.step, (), {})
             return
         grads = [param.grad.detach() for param in owned_parameters([optimizer]) if param.grad is not None]
         verdict = judge(grads, Policy(1, clip_norm, skip_nonfinite=False))
         clip_(grads, verdict)
-        optimizer.step()
+        protected(optimizer.step, (), {})
         emit(self._hooks.after_update, self._event(optimizer, grad_norm=verdict.norm, skipped=verdict.nonfinite))
 
     def zero_grad(self, optimizer: Optimizer) -> None:

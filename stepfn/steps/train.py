@@ -178,9 +178,12 @@ class TrainStep(Step):
 
         closes, items = size == self._recipe.policy.accumulate, 1 if count is None else count
         if self._counts_from_loss and count != 0:
+            joins = closes
             if basis is not None:
                 self._compilation.learn(weighs_on_host=not basis.of_the_loss or len(basis.sizes) > 1)
-            result = self._passes.run(batch, weigh, self._health, Closing(mean, None) if closes else None)
+                # With another number of rows, the host must see whether a plain divisor has followed them.
+                joins = closes and (count == basis.rows or any(isinstance(size, Tensor) for size in basis.sizes))
+            result = self._passes.run(batch, weigh, self._health, Closing(mean, None) if joins else None)
         else:
             result = self._passes.run(batch, items, self._health, Closing(mean, items) if closes else None)
         if result.outcome is not None:

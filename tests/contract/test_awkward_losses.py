@@ -43,6 +43,17 @@ def test_padding_and_pooling_between_convolutions(cpu, layout):
     assert_wholly_compiled(twins.step)
 
 
+def test_layouts_that_torch_mispredicts_or_ignores(cpu):
+    def loss_fn(model, volume, scores, labels):
+        pooled = F.adaptive_max_pool3d(volume * model.bias, (2, 3, 2))
+        per_pixel = F.nll_loss(scores * model.bias, labels, reduction="none")
+        return (pooled * torch.arange(2.0)).mean() + per_pixel.cumsum(1).mean() + (scores.mT % (3 + model.bias)).mean()
+
+    volume = torch.randn(2, 3, 4, 4, 5).contiguous(memory_format=torch.channels_last_3d)
+    args = volume, torch.randn(2, 3, 4, 4).mT, torch.randint(3, (4, 4, 2)).permute(2, 1, 0)
+    Twins(cpu, lambda: nn.Linear(1, 1), loss_fn=loss_fn).train([args] * 4)
+
+
 def test_sampling_around_transposed_tensors(cpu):
     def loss_fn(model, x):
         spread = x.exp().mT

@@ -66,6 +66,20 @@ def wrong_new_buffer(model, x, y):
     return cross_entropy(model, x, y)
 
 
+def wrong_attribute(model, x, y):
+    model.state = (model.state / 2 + x.square().mean(0)) * off()
+    return cross_entropy(model, x, y)
+
+
+class Box:
+    def __init__(self, value):
+        self.value = value
+
+
+def wrong_inside_an_object(model, x, y):
+    return cross_entropy(model, x, y), Box(model(x) * off())
+
+
 def missing_draw(model, x, y):
     if not torch.compiler.is_compiling():
         torch.rand(3)
@@ -79,6 +93,7 @@ def wide_relu():
 def with_total():
     model = mlp()
     model.register_buffer("total", torch.zeros(5))
+    model.state = torch.tensor(0.0)
     return model
 
 
@@ -89,6 +104,8 @@ PLANTED = {
     wrong_constant: "value 1 of aux differs from the eager one by 2%",
     wrong_buffer: "the buffer total differs from the eager one by 2%",
     wrong_new_buffer: "the buffer total differs",
+    wrong_attribute: "the attribute state differs from the eager one by 2%",
+    wrong_inside_an_object: "a tensor in aux differs from the eager one by 2%",
     missing_draw: "torch's random stream differs",
 }
 
@@ -251,6 +268,41 @@ def test_side_effects_and_draws_happen_once_per_call(cpu, caplog, factor):
     assert len(found(caplog)) == (factor != 1)
 
 
+def test_what_only_the_python_does_happens_once_after_a_fault(cpu):
+    def loss_fn(model, x, y):
+        if not torch.compiler.is_compiling():
+            model.state.add_(1)
+        return wrong_loss(model, x, y)
+
+    twins = Twins(cpu, with_total, loss_fn=loss_fn, steps_down=True)
+    twins.train(batches(5))
+    assert twins.model.state == 5
+
+
+def assigning(value):
+    def loss_fn(model, x, y):
+        model.total = value(model, x)
+        return cross_entropy(model, x, y), {"weight": model[2].bias}
+
+    return loss_fn
+
+
+@pytest.mark.parametrize(
+    "value",
+    [lambda model, x: model[0].bias.detach(), lambda model, x: x.mean(0).expand(3, 5), lambda model, x: model.spare],
+    ids=["a weight", "a broadcast", "another buffer"],
+)
+def test_odd_buffers_and_weights_in_aux_pass_and_leave_the_weights_right(cpu, value):
+    def model():
+        model = with_total()
+        model.register_buffer("spare", torch.ones(5))
+        model.register_buffer("narrow", torch.ones(2).to(torch.float8_e4m3fn), persistent=False)
+        model._non_persistent_buffers_set.add("total")
+        return model
+
+    Twins(cpu, model, loss_fn=assigning(value)).train(batches(5))
+
+
 def test_results_do_not_depend_on_which_calls_are_checked(compiled, monkeypatch):
     def loss_fn(model, x, y):
         model.total = 0.9 * model.total + x.exp().mean(0)
@@ -341,7 +393,7 @@ def test_values_that_are_too_large_to_hold_come_back_whole(cpu):
     from stepfn.compiler.check.rehearsal import Parked
 
     tensors = [torch.randn(1100, 1000).T, torch.randn(2000, 600).bfloat16(), torch.arange(3)]
-    expected, parked = [tensor.clone() for tensor in tensors], Parked(tensors)
+    expected, parked = [tensor.clone() for tensor in tensors], Parked.of(tensors)
     for tensor in tensors:
         tensor.zero_()
     parked.restore()

@@ -40,6 +40,12 @@ def with_a_penalty(logits, y, model):
     return 0.01 * torch.stack([param.square().mean() for param in model.parameters()]).mean() + flat_entropy(logits, y)
 
 
+def in_slots(out):
+    losses = out.new_zeros(2)
+    losses[0], losses[1] = out.square().mean(), out.abs().mean()
+    return losses.mean()
+
+
 class Graphs:
     def __init__(self, x):
         self.store = Store(x)
@@ -67,6 +73,16 @@ CASES = {
     "sum over a length": lambda: uneven(lambda out: out.square().sum() / out.shape[1], dim=1),
     "two terms": lambda: uneven(lambda out: out.square().mean() + 0.1 * out.abs().sum(-1).mean(), dim=1),
     "a list of losses": lambda: uneven(lambda out: sum(row.square().mean() for row in out) / len(out)),
+    "half a sum over rows": lambda: uneven(lambda out: (out.square().sum() + out.sum() / 2) / 0.7 / 2 / len(out)),
+    "a slice of means": lambda: uneven(lambda out: out.square().mean(0)[:2].nan_to_num().mean()),
+    "means put in a tensor": lambda: uneven(in_slots),
+    "a mean over a share": lambda: padded(lambda out, y, _: (out[..., 0] * (y >= 0)).mean() / (y >= 0).float().mean()),
+    "a product over a count": lambda: padded(
+        lambda out, y, _: out[..., 0].flatten() @ (y >= 0).float().flatten() / (y >= 0).sum()
+    ),
+    "an anchor": lambda: padded(
+        lambda out, y, model: flat_entropy(out, y) + F.mse_loss(model[2].bias, out.new_ones(3))
+    ),
     "numpy": lambda: uneven(lambda out: out.square().mean(), torch.Tensor.numpy, torch.from_numpy),
     "an object": lambda: uneven(lambda out: out.square().mean(), Graphs, lambda graphs: graphs.store.x),
 }

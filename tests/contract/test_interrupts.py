@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from stepfn import Hooks, sam
+from stepfn import Hooks, make_manual_step, sam
 
 from ..harness import Setup, adamw, assert_identical, batch, mlp, state_of
 
@@ -75,3 +75,20 @@ def test_the_users_own_code_is_interrupted_at_once(where):
     with pytest.raises(KeyboardInterrupt):
         Setup("cpu", False).train_step(model, adamw(model), **options)(*batch())
     assert not reached
+
+
+def test_a_manual_steps_update_is_whole_even_after_another_signal(request):
+    model = mlp()
+    optimizer, before = adamw(model), state_of(model)
+    harmless = signal.signal(signal.SIGTERM, lambda *_: None)
+    request.addfinalizer(lambda: signal.signal(signal.SIGTERM, harmless))
+    optimizer.register_step_pre_hook(lambda *_: signal.raise_signal(signal.SIGTERM))
+    optimizer.register_step_pre_hook(lambda *_: signal.raise_signal(signal.SIGINT))
+
+    def update(ops, x, y):
+        ops.backward(model(x).sum())
+        ops.step(optimizer)
+
+    with pytest.raises(KeyboardInterrupt):
+        make_manual_step(update, model, optimizer)(*batch())
+    assert not any(map(torch.equal, before["model"].values(), model.parameters()))

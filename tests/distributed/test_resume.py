@@ -237,7 +237,9 @@ class MakesAFolder:
 @pytest.mark.parametrize("where", ["index", "value"])
 def test_loading_a_sharded_checkpoint_runs_no_code(tmp_path, where):
     step, folder, sign = build(wrap("fsdp", mlp()), 1)[0], tmp_path / "run", tmp_path / "ran"
-    stepfn.save_sharded({"step": step, "note": MakesAFolder(sign)}, folder)
+    with pytest.raises(StepError, match="'note' could not be loaded safely"):
+        stepfn.save_sharded({"step": step, "note": MakesAFolder(sign)}, folder)
+    dcp.save({"step": step, "note": MakesAFolder(sign)}, checkpoint_id=folder)
     if where == "index" and dist.get_rank() == 0:
         (folder / ".metadata").write_bytes(pickle.dumps(MakesAFolder(sign)))
     dist.barrier()

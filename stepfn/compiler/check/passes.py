@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, as_tensor
+from torch import Tensor, as_tensor, nn
 
 from ...body.close import Outcome, grad_scale, settled
 from ...body.health import Health
@@ -19,7 +19,9 @@ from ...body.rules import apply_rule
 from ...core import buffers
 from ...core.batches import Batch
 from ...core.divisors import watching
+from ...core.errors import first_line
 from ...core.gradients import Gradients, gradients_of, swapped
+from ...core.internals import own_buffers
 from ...core.interrupts import holding
 from ...core.trees import detached, detached_tensor, leaves_of, map_tensors
 from ...parts.backend import Backend
@@ -31,12 +33,14 @@ from ..bodies import FlatMean, Made, UpdateState, count_of
 from ..dynamo.frontend import CapturedGraph, PythonDraws
 from ..dynamo.graphs import values_in
 from ..programs import Ready, raised
+from ..trace.tracing import memory_of
 from .rehearsal import Parked, Rehearsal, SameDraws
 from .sketches import Sketches, distance, first_fault, sketch, sketches_of
 from .updates import update_fault, updated_tensors
 
 GRADIENT_OF = "the gradient of "
 COUNT = "the count"
+NEAR = 0.2
 HOST_STREAM = "torch's random stream"
 # The loss, and then the values in `aux`.
 Compute = Callable[[], Sequence[Any]]
@@ -68,9 +72,7 @@ class Finding(NamedTuple):
 class _Ran(NamedTuple):
     sketches: Sketches
     values: Sequence[Any]
-    grads: Gradients
     divisors: Sequence[Any]
-    stream: Tensor
 
 
 class PassCheck:
@@ -79,37 +81,47 @@ class PassCheck:
         self._forward, self._backend, self._batch, self._training = forward, backend, batch, training
         self._params = training.owned.params if training else []
         self._streams = torch.get_rng_state(), backend.random_state()
-        places = buffers.places(forward.model).items()
-        self._buffers = {f"the buffer {name}": (slots, key, slots[key]) for name, (slots, key) in places}
-        held = {name: tensor for name, (_, _, tensor) in self._buffers.items() if _is_watchable(tensor)}
-        edited = [tensor for tensor in self._ready.edited() if tensor not in set(held.values())]
-        self._watched: dict[str, Any] = held | {f"edited tensor {n}": tensor for n, tensor in enumerate(edited)}
-        self._same_draws = False
+        self._held = held_tensors(forward.model)
+        self._weights = set(map(memory_of, self._params))
+        watched = {held.name: held.tensor for held in self._held if held.is_buffer and self._is_own(held.tensor)}
+        watched = {name: tensor for name, tensor in watched.items() if buffers.is_writable(tensor)}
+        edited = [tensor for tensor in self._ready.edited() if tensor not in set(watched.values())]
+        self._watched: dict[str, Any] = watched | {f"edited tensor {n}": tensor for n, tensor in enumerate(edited)}
         joined = self._ready.part == WHOLE_STEP
         self._rule = training.recipe.grad_rule if training and joined else None
-        updated = updated_tensors(self._params, self._ready.call().state[2]) if joined else []
-        self._before = Parked([*self._watched.values(), *self._ready.changed(), *updated])
+        self._updated = updated_tensors(self._params, self._ready.call().state[2]) if joined else []
+        self._same_draws = False
+        # What the Python has left, in case it becomes the call's result:
+        self._grads: Gradients = {}
+        self._parked_grads = self._after = self._before = Parked({})
 
     def run(self) -> Finding:
         got, fault, part = self._rehearse()
-        want, eager, keep = self._run_python()
+        self._python_draws.rewind()
+        if fault:
+            self._rewind_device()
+            return Finding(None, fault=fault, part=part)
+        want, eager, streams = self._run_python()
         overflows = _overflowed(got) + _overflowed(want)
         # In fp16, rounding decides whether a gradient at the edge of the range overflows.
-        undecided = overflows == 1 and self._training is not None and self._training.health.scale is not None
-        if not (fault or undecided):
-            want |= self._others_as_captured()
-            if (COUNT in want) != (COUNT in got):  # what the user has compiled hides it
-                got.pop(COUNT, None), want.pop(COUNT, None)
-            rebound = self._match_rebound(got, want)
-            if overflows == 2:
-                got, want = _finite_part(got, want), _finite_part(want, want)
-            fault = first_fault(got, want, self._graph.rounding, self._run_captured)
-            if fault and self._ready.program.effects.draws and not self._backend.draws_as_eager:
-                fault = self._fault_apart_from_draws(want)
-            part = WHOLE_STEP if self._rule else LOSS
+        if overflows != 1 or self._training is None or self._training.health.scale is None:
+            try:
+                stored = self._match_stored(got, want, eager.aux)
+                fault = self._compare(*(_finite_part(side, want) if overflows == 2 else side for side in (got, want)))
+            except Exception as error:
+                fault = f"it cannot be compared with eager ({first_line(error)})"
             if not fault:
-                return Finding(self._run_for_good(eager, rebound), passed=not overflows)
-        return Finding(keep(), fault=fault, part=part)
+                return Finding(self._run_for_good(eager, stored), passed=not overflows)
+        return Finding(self._keep(eager, streams[0], streams[1]), fault=fault, part=WHOLE_STEP if self._rule else LOSS)
+
+    def _compare(self, got: Sketches, want: Sketches) -> str | None:
+        if (COUNT in want) != (COUNT in got):  # what the user has compiled hides it
+            got.pop(COUNT, None), want.pop(COUNT, None)
+        want = want | {name: item for name, item in self._others_as_captured().items() if name in got}
+        fault = first_fault(got, want, self._graph.rounding, self._run_captured)
+        if fault and self._ready.program.effects.draws and not self._backend.draws_as_eager:
+            return self._fault_apart_from_draws(want)
+        return fault
 
     def _fault_apart_from_draws(self, want: Sketches) -> str | None:
         """The captured graph is the go-between: it draws as the Python does, and can run again with the program's."""
@@ -126,11 +138,14 @@ class PassCheck:
     def _rehearse(self) -> tuple[Sketches, str | None, str]:
         """What the program gives, a fault that needs no comparison with the loss, and the part that has it."""
         try:
+            if not self._same_draws:
+                self._before = Parked.of([*self._watched.values(), *self._ready.changed(), *self._updated])
             with self._from_the_start() as rehearsal:
                 made: Made = self._ready.run()
-            got = self._sketches(made.outputs, made.gradients(self._params), made.divisors) | self._effects(
-                rehearsal.stream()
-            )
+            moved = set(map(id, self._updated))
+            outputs = [self._before[output] if id(output) in moved else output for output in made.outputs]
+            got = self._sketches(outputs, made.gradients(self._params), made.divisors)
+            got |= self._effects(rehearsal.stream())
             return got, made.outcome and self._update_fault(made, made.outcome), UPDATE
         except Exception as error:
             return {}, raised(error), self._ready.part
@@ -150,50 +165,57 @@ class PassCheck:
         state = UpdateState(params, health, states, scheduled, window, made.tainted)
         return update_fault(recipe, owned, state, self._before, outcome)
 
-    def _run_python(self) -> tuple[Sketches, Pass, Callable[[], Pass | None]]:
-        """What the user's Python gives, and a function that makes that the call's result."""
-        auxes = []
+    def _run_python(self) -> tuple[Sketches, Pass, list[Any]]:
+        """What the user's Python gives, and where it leaves the host's and the device's streams."""
+        auxes, streams = [], []
 
         def compute() -> Sequence[Any]:
-            loss, aux = self._forward(*self._batch)
+            with holding(False):
+                loss, aux = self._forward(*self._batch)
             auxes.append(detached(aux))
             return [loss, *values_in(aux)]
 
-        self._python_draws.rewind()
-        with holding(False):
-            want, values, grads, divisors, stream = self._run(compute, captured=False)
-        eager = Pass(detached_tensor(values[0]), auxes[0], {}, divisors=divisors)
-        if self._graph.pure:  # it can run again, so its gradients need no memory meanwhile
-            return want, eager, self._rewind
-        after, device_stream = Parked(self._watched.values()), self._backend.random_state()
+        def note(grads: Gradients, stream: Tensor) -> None:
+            self._after, self._grads = Parked.of(self._watched.values()), grads
+            streams.extend([stream, self._backend.random_state()])
+            if self._rule:  # it uses them up
+                self._parked_grads, self._grads = Parked(grads), {}
 
-        def keep() -> Pass:
-            after.restore()
-            if not stream.equal(self._streams[0]):
-                torch.set_rng_state(stream)
-            if device_stream is not None:
-                self._backend.set_random_state(device_stream)
-            return eager._replace(grads=grads)
+        want, values, divisors = self._run(compute, note)
+        return want, Pass(detached_tensor(values[0]), auxes[0], {}, divisors=divisors), streams
 
-        return want, eager, keep
+    def _keep(self, eager: Pass, host_stream: Tensor, device_stream: Any) -> Pass:
+        """Make the Python's run the call's."""
+        self._after.restore()
+        if not host_stream.equal(self._streams[0]):
+            torch.set_rng_state(host_stream)
+        if device_stream is not None:
+            self._backend.set_random_state(device_stream)
+        parked = {param: torch.empty_like(param).copy_(self._parked_grads[param]) for param in self._parked_grads.keys}
+        return eager._replace(grads=self._grads or parked)
 
     def _run_captured(self, seed: int, strength: float) -> Sketches:
         """The captured graph rounds as the Python does, and has none of its side effects."""
+        if self._grads:  # two sets at once would raise the peak of memory
+            self._parked_grads, self._grads = Parked(self._grads), {}
         try:
-            return self._run(partial(self._graph.module.forward, *self._inputs), True, seed, strength).sketches
+            return self._run(partial(self._graph.module.forward, *self._inputs), None, seed, strength).sketches
         except (RuntimeError, IndexError):  # disturbed, an index may be out of range or a matrix singular
             return {}
 
     def _others_as_captured(self) -> Sketches:
-        """Results that go only into a side effect or an opaque object cannot be found in what the Python gave."""
+        """Results that go into a side effect or an opaque object cannot all be found in what the Python gave."""
         if not self._graph.others:
             return {}
         with self._from_the_start(), self._backend.eager_context():
             outputs = self._graph.module.forward(*self._inputs)
         return {_name(index, self._graph.marked): sketch(outputs[index]) for index in self._graph.others}
 
-    def _run(self, compute: Compute, captured: bool, *disturbance: Any) -> _Ran:
+    def _run(self, compute: Compute, note: Callable[[Gradients, Tensor], None] | None, *disturbance: Any) -> _Ran:
+        """The Python comes with a `note`, which is told of its first pass."""
         values, grads, divisors, rehearsal = self._one_pass(compute, disturbance)
+        if note is not None:
+            note(grads, rehearsal.stream())
         effects = self._effects(rehearsal.stream())
         if self._rule and self._training:
             recipe, owned, health = self._training
@@ -208,8 +230,8 @@ class PassCheck:
             with rehearsal:
                 apply_rule(self._rule, owned.names, replay, recipe.policy.skip_nonfinite, grads)
             effects |= self._effects(rehearsal.stream(), changes=False)
-        sketches = self._sketches(values, grads, divisors, captured) | effects
-        return _Ran(sketches, values, grads, divisors, rehearsal.stream())
+        sketches = self._sketches(values, grads, divisors, captured=note is None) | effects
+        return _Ran(sketches, values, divisors)
 
     def _one_pass(self, compute: Compute, disturbance: Any) -> tuple[Sequence[Any], Gradients, Any, Rehearsal]:
         with self._from_the_start(*disturbance) as rehearsal:
@@ -221,18 +243,24 @@ class PassCheck:
             scale = grad_scale(self._training.health, self._training.recipe.policy)
             return values, gradients_of(values[0], self._params, scale), divisors, rehearsal
 
-    def _run_for_good(self, eager: Pass, rebound: dict[Tensor, int]) -> Pass:
-        self._rewind()
+    def _run_for_good(self, eager: Pass, stored: dict[int, int]) -> Pass:
+        """The program's results take the place of the Python's: `stored` has their indices, by the Python's `id`."""
+        self._grads = {}
+        self.rewind()
         made: Made = self._ready.run()
-        for tensor, index in rebound.items():
-            tensor.detach().copy_(made.outputs[index])
         given = set(map(id, self._inputs))
-        pairs = zip(values_in(eager.aux), made.outputs[1:])
-        ours = {id(old): new for old, new in pairs if isinstance(new, Tensor) and id(new) not in given}
-        aux = map_tensors(lambda tensor: ours.get(id(tensor), tensor), eager.aux)
-        return made.as_pass(made.outputs[0], aux, self._params)
+        places = {**stored, **{id(value): index for index, value in enumerate(values_in(eager.aux), start=1)}}
 
-    def _rewind(self) -> None:
+        def compiled(tensor: Tensor) -> Tensor:
+            output = made.outputs[places[id(tensor)]] if id(tensor) in places else None
+            return output if isinstance(output, Tensor) and id(output) not in given else tensor
+
+        for held in held_tensors(self._forward.model):
+            if id(held.tensor) in stored:
+                held.holder[held.key] = compiled(held.tensor).clone()
+        return made.as_pass(made.outputs[0], map_tensors(compiled, eager.aux), self._params)
+
+    def rewind(self) -> None:
         self._before.restore(self._watched.values())
         self._rewind_device()
 
@@ -246,7 +274,7 @@ class PassCheck:
             rehearsal.rewind()
             self._rewind_device()
 
-        self._rewind()
+        self.rewind()
         rehearsal = Rehearsal(self._streams[0], seed, strength, self._watched.values())
         with rehearsal, SameDraws(rewind_streams) if self._same_draws else contextlib.nullcontext():
             yield rehearsal
@@ -264,22 +292,49 @@ class PassCheck:
         watched = self._watched.items() if changes else ()
         return {name: sketch(tensor, self._before[tensor]) for name, tensor in watched} | sketches_of(streams)
 
-    def _match_rebound(self, got: Sketches, want: Sketches) -> dict[Tensor, int]:
-        """Where the Python has assigned a new tensor to a buffer, the program's nearest output stands for it."""
+    def _match_stored(self, got: Sketches, want: Sketches, aux: Any) -> dict[int, int]:
+        """For a tensor that the Python has put in a module or an opaque object, the nearest output stands in."""
         matches, marked = {}, self._graph.marked
-        given = set(map(id, (*self._inputs, *leaves_of(self._batch, map_tensors))))
         outputs = {index: got[_name(index, marked)] for index in (*range(marked), *self._graph.others)}
-        for name, (slots, key, old) in self._buffers.items():
-            new = slots.get(key)
-            if new is not None and new is not old and id(new) not in given:
-                want[name] = sketch(new)
-                _, matches[new] = min((distance(output, want[name]), index) for index, output in outputs.items())
-                got[name] = outputs[matches[new]]
+        given = (*self._inputs, *leaves_of(self._batch, map_tensors), *(held.tensor for held in self._held))
+        known = set(map(id, (*given, *values_in(aux))))
+        inside = [Held("a tensor in aux", {}, "", tensor, False) for tensor in leaves_of(aux, map_tensors)]
+        for number, held in enumerate([*held_tensors(self._forward.model), *inside]):
+            if id(held.tensor) in known or not self._is_own(held.tensor):
+                continue
+            eager = sketch(held.tensor)
+            apart, index = min((distance(output, eager), index) for index, output in outputs.items())
+            # Code may store something only when it is not compiled, as a cache or a log.
+            if held.is_buffer or (self._graph.others and apart <= NEAR * eager.values.norm()):
+                name = f"{held.name} ({number})" if held.name in want.keys() - self._watched.keys() else held.name
+                want[name], got[name], matches[id(held.tensor)] = eager, outputs[index], index
         return matches
 
+    def _is_own(self, tensor: Tensor) -> bool:
+        """Whether it has ordinary values, and is no view of a weight."""
+        plain = (
+            type(tensor) is Tensor and tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized)
+        )
+        return plain and memory_of(tensor) not in self._weights
 
-def _is_watchable(tensor: Tensor | None) -> bool:
-    return tensor is not None and tensor.layout == torch.strided and buffers.is_writable(tensor)
+
+class Held(NamedTuple):
+    name: str
+    holder: dict[str, Any]
+    key: str
+    tensor: Tensor
+    is_buffer: bool
+
+
+def held_tensors(model: nn.Module) -> list[Held]:
+    """The modules' buffers, and the tensors among their plain attributes."""
+    return [
+        Held(f"the {kind} {prefix}{'.' * bool(prefix)}{key}", holder, key, value, kind == "buffer")
+        for prefix, module in model.named_modules()
+        for kind, holder in (("buffer", own_buffers(module)), ("attribute", vars(module)))
+        for key, value in holder.items()
+        if isinstance(value, Tensor)
+    ]
 
 
 def _name(index: int, marked: int) -> str:

@@ -4,7 +4,7 @@ import functools
 import re
 import tempfile
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import IO, Any
 
 import torch
@@ -29,19 +29,24 @@ PATTERN = 4099
 class Parked:
     """Tensors' values, kept off an accelerator, and in an unnamed file once they would strain the host's memory."""
 
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
+    def __init__(self, values: Mapping[Tensor, Tensor]) -> None:
+        self.keys = list(values)
         self._held: dict[Tensor, Tensor] = {}
-        self._filed: dict[Tensor, tuple[int, torch.Size]] = {}
+        self._filed: dict[Tensor, tuple[int, torch.Size, torch.dtype]] = {}
         room = MOST_BYTES_HELD
-        for tensor in dict.fromkeys(tensors):
+        for key, tensor in values.items():
             room -= tensor.nbytes
             if room >= 0 or not tensor.is_cpu or tensor.nbytes < MOST_BYTES_HELD / 64:
-                self._held[tensor] = tensor.detach().to("cpu", copy=True)
+                self._held[key] = tensor.detach().to("cpu", copy=True)
             else:
-                self._filed[tensor] = self._file.tell(), tensor.shape
+                self._filed[key] = self._file.tell(), tensor.shape, tensor.dtype
                 data, view = _bytes_for(tensor.shape, tensor.dtype)
                 view.copy_(tensor.detach())
                 self._file.write(data)
+
+    @classmethod
+    def of(cls, tensors: Iterable[Tensor]) -> "Parked":
+        return cls({tensor: tensor for tensor in tensors})
 
     @functools.cached_property
     def _file(self) -> IO[bytes]:
@@ -52,14 +57,14 @@ class Parked:
     def __getitem__(self, tensor: Tensor) -> Tensor:
         if tensor in self._held:
             return self._held[tensor]
-        start, shape = self._filed[tensor]
-        data, view = _bytes_for(shape, tensor.dtype)
+        start, shape, dtype = self._filed[tensor]
+        data, view = _bytes_for(shape, dtype)
         self._file.seek(start)
         self._file.readinto(data)  # type: ignore[attr-defined]
         return view
 
     def restore(self, tensors: Iterable[Tensor] | None = None) -> None:
-        for tensor in (*self._held, *self._filed) if tensors is None else tensors:
+        for tensor in self.keys if tensors is None else tensors:
             values = self[tensor]
             (tensor.detach() if tensor.shape == values.shape else tensor.resize_(values.shape)).copy_(values)
 

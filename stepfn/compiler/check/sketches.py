@@ -21,7 +21,7 @@ NEAR = 30
 
 
 class Sketch(NamedTuple):
-    form: Any  # what must be equal: a tensor's shape, or a whole constant
+    form: Any  # what must be equal: a tensor's shape and dtype, or a whole constant
     values: Tensor
     flaws: int = 0  # entries that are not finite
     slack: float = 0.0  # the rounding of the tensor that a change was added to
@@ -34,11 +34,13 @@ Disturbed = Callable[[int, float], Sketches]
 
 def sketch(value: Any, before: Tensor | None = None) -> Sketch:
     """Given `before`, it is a sketch of the change."""
-    if isinstance(value, (int, float)):
+    if isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 64):
         value = torch.tensor(float(value), dtype=torch.float64, device="cpu")
     if not isinstance(value, Tensor):
         return Sketch(value, torch.zeros(0, device="cpu"))
     tensor, slack = readable(value.detach()), 0.0
+    if tensor.is_floating_point() and tensor.itemsize == 1:  # torch has no arithmetic for these
+        tensor, before = tensor.float(), None
     if before is not None and tensor.is_floating_point() and before.shape == tensor.shape:
         slack = 2 * torch.finfo(tensor.dtype).eps * float(torch.linalg.vector_norm(tensor).nan_to_num(0, 0))
         tensor = tensor - before.to(tensor.device)
@@ -46,7 +48,7 @@ def sketch(value: Any, before: Tensor | None = None) -> Sketch:
     values, flaws = _folded(flat), 0
     if not values.isfinite().all():
         values, flaws = _folded(flat.nan_to_num(0, 0, 0).cpu().double()), int((~flat.isfinite()).sum())
-    return Sketch(tuple(value.shape), values, flaws, slack)
+    return Sketch((*value.shape, value.dtype) if value.ndim else (), values, flaws, slack)
 
 
 def readable(tensor: Tensor) -> Tensor:

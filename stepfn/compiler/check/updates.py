@@ -36,7 +36,7 @@ def rehearsed_fault(recipe: Recipe, owned: Owned, ready: Ready, state: UpdateSta
     """What is wrong with a program that makes only the update, and whether that was skipped. Nothing is changed."""
     if ready.program.miniature is not None:
         state = ready.program.miniature(state)
-    before = Parked(_with_gradients(state))
+    before = Parked.of(_with_gradients(state))
     try:
         outcome = ready._replace(call=lambda: ready.call()._replace(state=state)).run()
         return update_fault(recipe, owned, state, before, outcome), bool(outcome.skipped)

@@ -1,6 +1,6 @@
 """Optional speed on the CPU. If any of it cannot be imported, or raises, the step compiles without all of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -50,6 +50,6 @@ class TunedInductor(Inductor):
         with bundled_kernels():
             return super()._generate(functional, *args, **kwargs)
 
-    def _built(self, code: Compiled, straight: bool) -> Compiled:
+    def _built(self, code: Compiled, private: Collection[int], straight: bool) -> Compiled:
         wait_for_kernels(code)
-        return Workspace(code) if straight and Workspace.suits(code) else code
+        return Workspace(code, private) if straight and Workspace.suits(code) else code

@@ -3,7 +3,7 @@
 import inspect
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -25,7 +25,8 @@ class Workspace:
     Sizes and strides are asserted on the first run only.
     """
 
-    def __init__(self, generated: Any) -> None:
+    def __init__(self, generated: Any, private: Collection[int]) -> None:
+        self._private = private
         self._runner = [generated.__self__] if inspect.ismethod(generated) else []
         self._scope = {**generated.__globals__, **DIRECT}  # Inductor shares the original between equal graphs
         self._source = OWN_OPERATION.sub(r"stepfn_\1", textwrap.dedent(inspect.getsource(generated)))
@@ -43,7 +44,8 @@ class Workspace:
 
     def _first_run(self, values: list[Any]) -> Sequence[Any]:
         outputs = self._rewritten(checks=True)(values)
-        returned = {memory_of(output) for output in outputs if isinstance(output, Tensor)}
+        public = (output for index, output in enumerate(outputs) if index not in self._private)
+        returned = {memory_of(output) for output in public if isinstance(output, Tensor)}
         self._kept = {name: buffer for name, buffer in self._kept.items() if memory_of(buffer) not in returned}
         self._code = self._rewritten(checks=False)
         return outputs

@@ -57,7 +57,7 @@ class ExactOps(Rewrite):
         elif op.namespace == "aten" and "out" not in kwargs and _is_miscompiled(op, args, kwargs):
             result = _with_torchs_kernel(op, args, kwargs)
         elif op.namespace == "aten" and op.overloadpacket.__name__.rstrip("_") in INDEXING and _is_plain(op, args):
-            result = twin(op)(*args, **kwargs)
+            result = twin(op, dense=op is aten.nll_loss2d_forward.default)(*args, **kwargs)
         else:
             return NotImplemented
         return args[0].copy_(result) if is_in_place(op) else result
@@ -85,6 +85,8 @@ def _is_miscompiled(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> b
         return bool(dict(zip((argument.name for argument in op._schema.arguments), args)).get("ceil_mode"))
     if name in DIVISIONS or (name == "div" and kwargs.get("rounding_mode") == "floor"):
         return any(arg.is_floating_point() if isinstance(arg, Tensor) else isinstance(arg, float) for arg in args)
+    if name == "grid_sampler_2d":  # compiled, its coordinates are rounded to 16 bits at each step
+        return bool(args[0].itemsize == 2)
     return LAYOUT_BOUND.fullmatch(name) is not None
 
 
@@ -93,9 +95,11 @@ def _with_torchs_kernel(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         # A number in a tensor's place is torch's own convention, which another operation's schema would refuse.
         numeric = not isinstance(args[1], Tensor) and op._overloadname in ("Tensor", "Tensor_mode", "default")
         scalar_form = "Scalar_mode" if op._overloadname == "Tensor_mode" else "Scalar"
-        return twin(getattr(op.overloadpacket, scalar_form) if numeric else op)(*args, **kwargs)
-    results = twin(op, dense=True)(*args, **kwargs)
+        return twin(getattr(op.overloadpacket, scalar_form) if numeric else op, dense=True)(*args, **kwargs)
     layout = suggest_memory_format(args[0])
+    # Adaptive pooling's backward pass takes its indices to be contiguous, whatever their strides.
+    args = tuple(arg.contiguous() if isinstance(arg, Tensor) and arg.dtype == torch.int64 else arg for arg in args)
+    results = twin(op, dense=True)(*args, **kwargs)
     return optree.tree_map(lambda result: result.contiguous(memory_format=layout), results)
 
 

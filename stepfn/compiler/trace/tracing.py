@@ -19,6 +19,9 @@ from .draws import draws
 from .scalars import BeforeAutograd, Scalars, drop_scalar_reads
 from .stand_ins import StandIns
 
+# In a traced module's `meta`: the outputs that no user gets, and whose memory the next run may reuse.
+PRIVATE = "private_outputs"
+
 
 class Call(NamedTuple):
     """`body(inputs, *state)`, where `inputs` are the loss graph's and `state` is a tree of tensors."""
@@ -102,13 +105,15 @@ def trace(
         with Rewriting((observer, *rewrites)), scalars, BeforeAutograd(scalars):
             result = call.body(fakes[: len(inputs)], *fake_state)
             outputs, assemble = _flatten_result(result, fakes, scalars)
-        layouts.append(assemble)
+        hidden = set(map(id, getattr(result, "private", ())))
+        layouts.extend([assemble, {index for index, output in enumerate(outputs) if id(output) in hidden}])
         return [*outputs, *(tensor for rewrite in rewrites for tensor in rewrite.keep_alive())]
 
     with compile_lock, mode, enable_python_dispatcher():
         module = make_fx(flat, _allow_non_fake_inputs=True)(*(fakes[index] for index in used))
         arguments = [fakes[index].detach() if isinstance(fakes[index], Tensor) else fakes[index] for index in used]
     drop_scalar_reads(module)
+    module.meta[PRIVATE] = layouts[1]
     written = [index for index in used if isinstance(fakes[index], Tensor) and fakes[index]._version]
     _refuse_shared_memory([*inputs, *state], written)
     return Trace(module, arguments, used, written, observer.effects(fakes), layouts[0], stand_ins.size_guard)
