@@ -46,7 +46,8 @@ def test_padding_and_pooling_between_convolutions(cpu, layout):
 def test_layouts_that_torch_mispredicts_or_ignores(cpu):
     def loss_fn(model, volume, scores, labels):
         pooled = F.adaptive_max_pool3d(volume * model.bias, (2, 3, 2))
-        per_pixel = F.nll_loss(scores * model.bias, labels, reduction="none")
+        pooled = pooled + F.fractional_max_pool2d(scores * model.bias, 2, (2, 3)).cumsum(3).mean()
+        per_pixel = F.nll_loss((scores * model.bias).contiguous(), labels, reduction="none")
         return (pooled * torch.arange(2.0)).mean() + per_pixel.cumsum(1).mean() + (scores.mT % (3 + model.bias)).mean()
 
     volume = torch.randn(2, 3, 4, 4, 5).contiguous(memory_format=torch.channels_last_3d)

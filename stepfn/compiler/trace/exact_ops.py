@@ -26,7 +26,7 @@ INDEXING = {
 }
 MANY_CLASSES = 256
 # torch mispredicts the layout of their results from channels-last inputs, or refuses those.
-LAYOUT_BOUND = re.compile(r"(replication|reflection)_pad[23]d_backward|(adaptive_|fractional_)?(max|avg)_pool3d.*")
+LAYOUT_BOUND = re.compile(r"(replication|reflection)_pad[23]d_backward|(adaptive_)?(max|avg)_pool3d.*|fractional_.*")
 # Compiled, they lose digits of large numbers, and a window past the edge has the wrong divisor.
 DIVISIONS = {"remainder", "floor_divide"}
 AVERAGES = {"avg_pool2d", "avg_pool2d_backward"}
@@ -97,7 +97,7 @@ def _with_torchs_kernel(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         scalar_form = "Scalar_mode" if op._overloadname == "Tensor_mode" else "Scalar"
         return twin(getattr(op.overloadpacket, scalar_form) if numeric else op, dense=True)(*args, **kwargs)
     layout = suggest_memory_format(args[0])
-    # Adaptive pooling's backward pass takes its indices to be contiguous, whatever their strides.
+    # The backward pass of adaptive and fractional pooling takes its indices to be contiguous, whatever their strides.
     args = tuple(arg.contiguous() if isinstance(arg, Tensor) and arg.dtype == torch.int64 else arg for arg in args)
     results = twin(op, dense=True)(*args, **kwargs)
     return optree.tree_map(lambda result: result.contiguous(memory_format=layout), results)
