@@ -3,6 +3,7 @@
 import argparse
 import copy
 import logging
+import math
 import statistics
 import sys
 import time
@@ -11,7 +12,6 @@ from unittest import mock
 import torch
 
 from stepfn.compiler import captured, updates
-from stepfn.compiler.check import FIRST_RECHECK
 
 from .measure import WARM_UP_STEPS, lasting_bytes, prepare, profile, timed, warm_up
 from .recipes import RECIPES
@@ -19,7 +19,12 @@ from .tables import table
 from .workloads import WORKLOADS
 
 CALLS = 1000
-CHECKS = 3  # of each program in that many calls
+RECHECKS = 2  # of each program in that many calls
+SECOND, THIRD = 20, 40  # the calls to which they are brought forward: one is timed, and one profiled
+
+
+def sooner(calls):
+    return SECOND if calls < SECOND else THIRD if calls < THIRD else math.inf
 
 
 def timing(owner, name, seconds):
@@ -40,18 +45,23 @@ def row(name):
     lasting, window = lasting_bytes(model, workload), workload.accumulate
     eager = warm_up("stepfn", RECIPES["stepfn, compile=False"], workload, copy.deepcopy(model), batches, cold=False)
     profile(eager, window, lasting)
-    with timing(captured.Captured, "_check", seconds), timing(updates.Updates, "_passes", seconds):
+    with (
+        timing(captured.Captured, "_check", seconds),
+        timing(updates.Updates, "_passes", seconds),
+        mock.patch.object(captured, "next_check", sooner),
+        mock.patch.object(updates, "next_check", sooner),
+    ):
         ours = warm_up("stepfn", RECIPES["stepfn"], workload, model, batches, cold=True)
-        checking = sum(seconds) * CHECKS
-        call = statistics.median(timed(ours, 0, window) for _ in range(5))
-    # Up to the window in which the second check falls.
-    timed(ours, 0, (FIRST_RECHECK - 1 - WARM_UP_STEPS - 5 * window) // window * window)
-    profile(ours, 2 * window, lasting)
-    without = ours.warm_up_seconds - checking / CHECKS + (CALLS - WARM_UP_STEPS) * call
+        first = sum(seconds)
+        call = statistics.median(timed(ours, index, window) for index in range(0, THIRD - 4 - WARM_UP_STEPS, window))
+        later = sum(seconds) - first
+        profile(ours, 8, lasting)
+    without = ours.warm_up_seconds - first + (CALLS - WARM_UP_STEPS) * call
     cells = {
         "Workload": name,
-        "One check, in calls": f"{checking / CHECKS / call:.0f}",
-        "Added to 1,000 calls": f"{checking / without:.1%}",
+        "One check, in calls": f"{later / call:.0f}",
+        "Added to 1,000 calls": f"{(first + RECHECKS * later) / without:.1%}",
+        "Eager peak MB": f"{eager.peak_bytes / 1e6:.3g}",
         "Peak memory / eager step's": f"{ours.peak_bytes / eager.peak_bytes:.2f}",
     }
     print(*cells.values(), file=sys.stderr, flush=True)

@@ -1,5 +1,6 @@
 """Running something again without a trace: copies to go back to, private random numbers, and disturbed rounding."""
 
+import ctypes
 import functools
 import re
 import tempfile
@@ -15,7 +16,7 @@ from ...core.trees import map_leaves
 from ..trace.draws import draws
 from ..trace.opaque import DIRECT, is_in_place
 
-MOST_BYTES_HELD = 2**22
+MOST_BYTES_HELD = 2**18
 # The result of these is the exact one for slightly different inputs.
 SUMS = re.compile(r"mm|mv$|dot|conv|linear|sum|mean|^var|^std|norm|softmax|attention|rnn|loss|avg_pool|fft|linalg|dist")
 # Libraries disagree on the last digit of these.
@@ -40,9 +41,8 @@ class Parked:
                 self._held[key] = tensor.detach().to("cpu", copy=True)
             else:
                 self._filed[key] = self._file.tell(), tensor.shape, tensor.dtype
-                data, view = _bytes_for(tensor.shape, tensor.dtype)
-                view.copy_(tensor.detach())
-                self._file.write(data)
+                dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+                self._file.write(_bytes_of(dense))
 
     @classmethod
     def of(cls, tensors: Iterable[Tensor]) -> "Parked":
@@ -58,10 +58,10 @@ class Parked:
         if tensor in self._held:
             return self._held[tensor]
         start, shape, dtype = self._filed[tensor]
-        data, view = _bytes_for(shape, dtype)
+        values = torch.empty(shape, dtype=dtype, device="cpu")
         self._file.seek(start)
-        self._file.readinto(data)  # type: ignore[attr-defined]
-        return view
+        self._file.readinto(_bytes_of(values))  # type: ignore[attr-defined]
+        return values
 
     def restore(self, tensors: Iterable[Tensor] | None = None) -> None:
         for tensor in self.keys if tensors is None else tensors:
@@ -69,9 +69,8 @@ class Parked:
             (tensor.detach() if tensor.shape == values.shape else tensor.resize_(values.shape)).copy_(values)
 
 
-def _bytes_for(shape: torch.Size, dtype: torch.dtype) -> tuple[bytearray, Tensor]:
-    data = bytearray(shape.numel() * dtype.itemsize)
-    return data, torch.frombuffer(data, dtype=dtype).view(shape)
+def _bytes_of(dense: Tensor) -> Any:
+    return (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())
 
 
 class Rehearsal(ThreadMode):

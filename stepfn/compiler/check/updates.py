@@ -21,10 +21,11 @@ from ...parts.optimizers import Owned
 from ...parts.recipe import Recipe
 from ..bodies import UpdateState
 from ..programs import Ready, raised
-from ..trace.optimizers import KERNEL_CHOICES
+from ..trace.optimizers import ELEMENTWISE, KERNEL_CHOICES
 from .rehearsal import Parked, Rehearsal
 from .sketches import Sketches, first_fault, readable, sketch, sketches_of
 
+SAMPLED = 2**12
 ROUNDING = 1e-3  # of a change; a bias correction in float32 loses three digits
 
 
@@ -57,12 +58,15 @@ def update_fault(recipe: Recipe, owned: Owned, state: UpdateState, before: Parke
 
     def optimize(grads: Gradients, verdict: Verdict) -> None:
         names = owned.names.values()
-        for name, param, held, shadow in zip(names, state.params, state.states, _shadows(recipe.optimizers)):
+        for name, param, held, (twin, group) in zip(names, state.params, state.states, _shadows(recipe.optimizers)):
             if param in grads and not any(faults):
                 labels = [f"the update of {name}", *(f"the update of {key} for {name}" for key in held)]
-                tensors = dict(zip(labels, (param, *held.values())))
-                eager = partial(_eager_changes, shadow, tensors, list(held), before, grads[param], verdict)
-                got = {label: sketch(tensor, before[tensor]) for label, tensor in tensors.items()}
+                take = partial(_sample, type(twin) in ELEMENTWISE)
+                old = {label: take(before[tensor]) for label, tensor in zip(labels, (param, *held.values()))}
+                got = {label: sketch(take(new), old[label]) for label, new in zip(labels, (param, *held.values()))}
+                eager = partial(
+                    _eager_changes, partial(_step, twin, group), old, list(held), take(grads[param]), verdict
+                )
                 rounding = max(ROUNDING, 4 * torch.finfo(param.dtype).eps)
                 faults.append(first_fault(got, eager(0, 0), rounding, eager))
 
@@ -75,18 +79,25 @@ def update_fault(recipe: Recipe, owned: Owned, state: UpdateState, before: Parke
     return reported or next(filter(None, faults), None)
 
 
+def _sample(is_elementwise: bool, tensor: Tensor) -> Tensor:
+    """Copies of a whole weight and its moments would raise the peak of memory."""
+    if not is_elementwise or tensor.numel() < 2 * SAMPLED:
+        return tensor
+    return readable(tensor.detach()).reshape(-1)[:: tensor.numel() // SAMPLED | 1].clone()
+
+
 def _reported(outcome: Outcome) -> Sketches:
     *values, health = outcome
     names = ("window_loss", "grad_norm", "skipped", "the skips in a row", "the alarm", "the loss scale", "its counter")
     return sketches_of(dict(zip(names, (*values, *health.tensors()))))
 
 
-def _shadows(optimizers: tuple[Optimizer, ...]) -> Iterator[Callable[[Tensor, dict[str, Any]], None]]:
-    """For each parameter, what updates a stand-in for it."""
+def _shadows(optimizers: tuple[Optimizer, ...]) -> Iterator[tuple[Optimizer, dict[str, Any]]]:
+    """For each parameter, a copy of its optimizer, and its group."""
     for optimizer in optimizers:
         twin = copy.copy(optimizer)
         for group in optimizer.param_groups:
-            yield from [partial(_step, twin, group)] * len(group["params"])
+            yield from [(twin, group)] * len(group["params"])
 
 
 def _step(twin: Optimizer, group: dict[str, Any], param: Tensor, held: dict[str, Any]) -> None:
@@ -99,15 +110,14 @@ def _step(twin: Optimizer, group: dict[str, Any], param: Tensor, held: dict[str,
 
 def _eager_changes(
     shadow: Callable[[Tensor, dict[str, Any]], None],
-    tensors: dict[str, Tensor],
+    old: dict[str, Tensor],
     keys: list[str],
-    before: Parked,
     grad: Tensor,
     verdict: Verdict,
     seed: int,
     strength: float,
 ) -> Sketches:
-    param, *held = copies = [before[tensor].to(grad.device, copy=True) for tensor in tensors.values()]
+    param, *held = copies = [tensor.to(grad.device, copy=True) for tensor in old.values()]
     if not verdict.skipped:
         param.grad = grad.clone()
         clip_([param.grad], verdict)
@@ -118,4 +128,4 @@ def _eager_changes(
         else:
             step()
         param.grad = None
-    return {label: sketch(after, before[tensor]) for (label, tensor), after in zip(tensors.items(), copies)}
+    return {label: sketch(after, before) for (label, before), after in zip(old.items(), copies)}
