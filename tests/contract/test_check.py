@@ -303,6 +303,14 @@ def test_odd_buffers_and_weights_in_aux_pass_and_leave_the_weights_right(cpu, va
     Twins(cpu, model, loss_fn=assigning(value)).train(batches(5))
 
 
+def test_a_check_leaves_a_graph_of_the_users_usable(cpu):
+    model, args = with_batch_norm().eval(), batch()
+    loss = cross_entropy(model, *args)
+    cpu._replace(compile=True).eval_step(model)(*args)
+    loss.backward()
+    assert model[1].weight.grad.any()
+
+
 def test_results_do_not_depend_on_which_calls_are_checked(compiled, monkeypatch):
     def loss_fn(model, x, y):
         model.total = 0.9 * model.total + x.exp().mean(0)

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, as_tensor, nn
+from torch import Tensor, as_tensor
 
 from ...body.close import Outcome, grad_scale, settled
 from ...body.health import Health
@@ -21,7 +21,6 @@ from ...core.batches import Batch
 from ...core.divisors import watching
 from ...core.errors import first_line
 from ...core.gradients import Gradients, gradients_of, swapped
-from ...core.internals import own_buffers
 from ...core.interrupts import holding
 from ...core.trees import detached, detached_tensor, leaves_of, map_tensors
 from ...parts.backend import Backend
@@ -34,13 +33,14 @@ from ..dynamo.frontend import CapturedGraph, PythonDraws
 from ..dynamo.graphs import values_in
 from ..programs import Ready, raised
 from ..trace.tracing import memory_of
+from .held import Held, held_tensors
 from .rehearsal import Parked, Rehearsal, SameDraws
 from .sketches import Sketches, distance, first_fault, sketch, sketches_of
 from .updates import update_fault, updated_tensors
 
 GRADIENT_OF = "the gradient of "
 COUNT = "the count"
-NEAR = 0.2
+NEAR = 0.2  # the share by which an output may differ from a stored tensor and still be taken for it
 HOST_STREAM = "torch's random stream"
 # The loss, and then the values in `aux`.
 Compute = Callable[[], Sequence[Any]]
@@ -316,25 +316,6 @@ class PassCheck:
             type(tensor) is Tensor and tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized)
         )
         return plain and memory_of(tensor) not in self._weights
-
-
-class Held(NamedTuple):
-    name: str
-    holder: dict[str, Any]
-    key: str
-    tensor: Tensor
-    is_buffer: bool
-
-
-def held_tensors(model: nn.Module) -> list[Held]:
-    """The modules' buffers, and the tensors among their plain attributes."""
-    return [
-        Held(f"the {kind} {prefix}{'.' * bool(prefix)}{key}", holder, key, value, kind == "buffer")
-        for prefix, module in model.named_modules()
-        for kind, holder in (("buffer", own_buffers(module)), ("attribute", vars(module)))
-        for key, value in holder.items()
-        if isinstance(value, Tensor)
-    ]
 
 
 def _name(index: int, marked: int) -> str:

@@ -66,6 +66,8 @@ class Parked:
     def restore(self, tensors: Iterable[Tensor] | None = None) -> None:
         for tensor in self.keys if tensors is None else tensors:
             values = self[tensor]
+            if tensor.is_cpu and tensor.itemsize > 1 and tensor.equal(values):
+                continue  # a write would spoil any autograd graph that has saved it
             (tensor.detach() if tensor.shape == values.shape else tensor.resize_(values.shape)).copy_(values)
 
 
