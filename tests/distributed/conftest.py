@@ -39,6 +39,17 @@ def as_a_rank(rank, folder, kernels, test, arguments):
     finally:
         gc.collect()
         dist.destroy_process_group()
+        forget_meshes()
+
+
+def forget_meshes():
+    """DTensor's caches take a later test's mesh for an equal one whose process group has gone."""
+    from torch.distributed.tensor import DTensor, debug
+
+    if hasattr(debug, "_clear_sharding_prop_cache"):
+        debug._clear_sharding_prop_cache()
+    else:  # torch 2.9
+        DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
 
 
 def stop_workers():
