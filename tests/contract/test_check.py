@@ -251,7 +251,7 @@ def test_side_effects_and_draws_happen_once_per_call(cpu, caplog, factor):
     def loss_fn(model, x, y):
         model.calls += 1
         own = model.own.random() if torch.__version__ >= "2.16" else 1  # a graph break before
-        return cross_entropy(model, x * random.random() * own, y) * off(factor)
+        return cross_entropy(model, x * random.uniform(0, 1) * own, y) * off(factor)
 
     def train(compile):
         torch.manual_seed(1)

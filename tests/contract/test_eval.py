@@ -104,7 +104,7 @@ def test_mean_loss_does_not_hold_on_to_outputs(setup):
 
 
 def test_an_unknown_count_matters_only_to_the_mean(setup):
-    evaluate = setup.eval_step(mlp(), loss_fn=lambda m, x, weights: (m(x) @ weights).mean())
+    evaluate = setup.eval_step(mlp(), loss_fn=lambda m, x, weights: (m(x) @ weights).sum())
     output = evaluate(torch.randn(8, 5), torch.ones(3))
     assert output.count is None
     with pytest.raises(StepError, match="count_fn"):

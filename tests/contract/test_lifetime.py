@@ -1,4 +1,5 @@
 import gc
+import sys
 import tracemalloc
 import weakref
 
@@ -30,6 +31,8 @@ def test_memory_is_flat_over_ten_thousand_steps(setup):
     for _ in range(10_002):
         step(*args)
     gc.collect()
+    # Python's cache of methods, of a fixed size, keeps the names that torch's C++ has looked up.
+    (sys._clear_internal_caches if sys.version_info >= (3, 13) else sys._clear_type_cache)()
     grown, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert live_tensors() <= tensors

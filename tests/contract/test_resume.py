@@ -118,7 +118,7 @@ def without(key):
 
 
 MISFITS = {
-    "newer": (lambda state: state.update(format=2), "format 2"),
+    "newer": (lambda state: state.update(format=3), "format 3"),
     "no model": (without("model"), "model"),
     "no window": (without("window"), "window"),
     "a weight short": (lambda state: state["model"].pop("0.bias"), "0.bias"),

@@ -222,7 +222,7 @@ class PassCheck:
             scale = grad_scale(health, recipe.policy)
 
             def replay(weights: Gradients) -> Mean:
-                with swapped(weights):
+                with rehearsal.paused(), swapped(weights):
                     values, grads, _, _ = self._one_pass(compute, disturbance)
                 return settled(Mean(values[0], grads, 1), scale)
 

@@ -1,11 +1,12 @@
 """Running something again without a trace: copies to go back to, private random numbers, and disturbed rounding."""
 
+import contextlib
 import ctypes
 import functools
 import re
 import tempfile
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import IO, Any
 
 import torch
@@ -86,8 +87,17 @@ class Rehearsal(ThreadMode):
         self._start, self._generator = stream, torch.Generator()
         self.rewind()
         self._pattern = torch.rand(PATTERN, generator=torch.Generator().manual_seed(seed), device="cpu") * 2 - 1
-        self._strength = strength
+        self._strength, self._paused = strength, False
         self._exempt = set(map(id, exempt))
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Around another rehearsal."""
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._paused = False
 
     def rewind(self) -> None:
         self._generator.set_state(self._start)
@@ -96,7 +106,7 @@ class Rehearsal(ThreadMode):
         return self._generator.get_state()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, kind = kwargs or {}, _kind(op)
+        kwargs, kind = kwargs or {}, None if self._paused else _kind(op)
         if kind == "random" and op.namespace == "stepfn":
             with self:
                 return DIRECT[op.name().replace("::", "_")](*args, **kwargs)
