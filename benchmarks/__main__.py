@@ -35,8 +35,7 @@ def parse_arguments():
 
 
 def applicable(recipes, workload):
-    # SAM's wrapper cannot be compiled, and evaluation has no optimizer.
-    left_out = ("compiled optimizer", "finite check") if workload.sam or workload.evaluates else ()
+    left_out = ("compiled optimizer", "finite check") if workload.evaluates else ()
     return {name: recipe for name, recipe in recipes.items() if not name.endswith(left_out)}
 
 

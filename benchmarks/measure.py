@@ -17,8 +17,6 @@ from torch._inductor.utils import fresh_cache
 
 WARM_UP_STEPS = 12
 SECONDS_PER_TURN = 0.15
-# Enough distinct batches that no model memorises them: a loss near 0 brings slow denormal numbers.
-BATCHES = 256
 
 
 @dataclasses.dataclass
@@ -51,10 +49,18 @@ def prepare(workload, device):
     model = workload.model()
     torch.manual_seed(dist.get_rank() if dist.is_initialized() else 0)
     random.seed(0)
-    return model, [tuple(tensor.to(device) for tensor in workload.batch()) for _ in range(BATCHES)]
+    return model, [tuple(tensor.to(device) for tensor in workload.batch()) for _ in range(workload.batches)]
 
 
 def measure(workload, recipes, rounds, device, cold):
+    model, entries = warmed_up(workload, recipes, device, cold)
+    steps = take_turns(entries, workload.accumulate, rounds)
+    for entry in entries if device == "cpu" else ():
+        profile(entry, max(steps, 2 * workload.accumulate), lasting_bytes(model, workload))
+    return entries
+
+
+def warmed_up(workload, recipes, device, cold):
     torch.compiler.reset()
     model, batches = prepare(workload, device)
     entries = [
@@ -62,7 +68,10 @@ def measure(workload, recipes, rounds, device, cold):
         for name, recipe in recipes.items()
     ]
     check_losses(entries, workload.tolerance)
-    window = workload.accumulate
+    return model, entries
+
+
+def take_turns(entries, window, rounds):
     windows = [max(2, round(SECONDS_PER_TURN / window / min(timed(entry, 0, 4 * window) for entry in entries)))]
     if dist.is_initialized():
         dist.broadcast_object_list(windows)
@@ -71,9 +80,7 @@ def measure(workload, recipes, rounds, device, cold):
         for entry in order.sample(entries, len(entries)):
             timed(entry, 0, window)  # refill the caches after another recipe's turn
             entry.seconds_per_step.append(timed(entry, index * steps, steps))
-    for entry in entries if device == "cpu" else ():
-        profile(entry, max(steps, 2 * window), lasting_bytes(model, workload))
-    return entries
+    return steps
 
 
 def lasting_bytes(model, workload):
@@ -108,7 +115,7 @@ def check_losses(entries, tolerance):
 
 
 def timed(entry, first, steps):
-    batches = [entry.batches[index % BATCHES] for index in range(first, first + steps)]
+    batches = [entry.batches[index % len(entry.batches)] for index in range(first, first + steps)]
     start = time.perf_counter()
     entry.train(batches).item()  # waits for the device
     return (time.perf_counter() - start) / steps

@@ -8,9 +8,8 @@ import itertools
 import types
 from functools import partial
 
-import pytorch_optimizer
 import torch
-from torch.nn.utils import clip_grad_norm_
+from torch.nn.utils import clip_grad_norm_, get_total_norm
 
 import stepfn
 
@@ -58,10 +57,26 @@ def loss_of(model, workload, compiled):
     function = workload.loss_fn
     if compiled:  # a copy, since Dynamo caches by code and each recipe pays for its own compile
         function = types.FunctionType(function.__code__.replace(), function.__globals__)
-        function = torch.compile(function, dynamic=None if workload.varies else False)
+        mode = None if compiled is True else compiled
+        function = torch.compile(function, mode=mode, dynamic=None if workload.varies else False)
     loss = partial(function, model)
     device = next(model.parameters()).device.type
     return torch.autocast(device, torch.bfloat16)(loss) if workload.precision == "bf16" else loss
+
+
+@contextlib.contextmanager
+def ascended(params):
+    """SAM's move to the worst nearby weights, and back, in multi-tensor operations."""
+    with torch.no_grad():
+        grads = [param.grad for param in params]
+        ascents = torch._foreach_mul(grads, RHO / (get_total_norm(grads, foreach=True) + 1e-12))
+        torch._foreach_add_(params, ascents)
+    del grads
+    for param in params:
+        param.grad = None
+    yield
+    with torch.no_grad():
+        torch._foreach_sub_(params, ascents)
 
 
 def hand_step(model, workload, optimizer, compute_loss, update, backward=torch.Tensor.backward):
@@ -79,8 +94,9 @@ def hand_step(model, workload, optimizer, compute_loss, update, backward=torch.T
             backward(loss / size if size > 1 else loss)
         if closes:
             if workload.sam:
-                optimizer.first_step(zero_grad=True)
-                backward(compute_loss(*batch))
+                loss = loss.clone()  # a CUDA graph would write over it
+                with ascended(params):
+                    backward(compute_loss(*batch))
             if workload.hooked:
                 read_a_gradient(params)
             update()
@@ -94,16 +110,13 @@ def hand_step(model, workload, optimizer, compute_loss, update, backward=torch.T
 
 def by_hand(model, workload, compile_loss=False, compile_update=False, skip=False, **options):
     params = trainable(model)
-    if workload.sam:
-        optimizer = pytorch_optimizer.SAM(params, partial(torch.optim.AdamW, **options), rho=RHO, lr=LEARNING_RATE)
-    else:
-        optimizer = adamw(model, torch.tensor(LEARNING_RATE) if compile_update else LEARNING_RATE, **options)
+    optimizer = adamw(model, torch.tensor(LEARNING_RATE) if compile_update else LEARNING_RATE, **options)
     foreach = True if options or compile_update else None
 
     def update():
         norm = clip_grad_norm_(params, CLIP_NORM, foreach=foreach)
         if not skip or norm.isfinite():
-            optimizer.second_step() if workload.sam else optimizer.step()
+            optimizer.step()
 
     update = torch.compile(update, dynamic=False) if compile_update else update
     return hand_step(model, workload, optimizer, loss_of(model, workload, compile_loss), update)

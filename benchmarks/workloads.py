@@ -41,6 +41,7 @@ class Workload(NamedTuple):
     sam: bool = False
     evaluates: bool = False
     varies: bool = False  # the batches differ in length
+    batches: int = 256  # enough that no model memorises them: a loss near 0 brings slow denormal numbers
     tolerance: float = 1e-3  # wider with bf16, and with dropout, for which torch.compile draws other masks
 
 
@@ -91,6 +92,11 @@ WORKLOADS = {
     "recommender": Workload(models.Recommender, clicks, hooked=True),
     "small-cnn": Workload(models.cnn, labelled(32, 3, 32, 32)),
     "resnet-18": Workload(models.resnet18, labelled(16, 3, 64, 64), tolerance=0.2),
+}
+# Enough work to fill a GPU.
+LARGE = {
+    "gpt-160m": Workload(lambda: models.GPT(50_304, 512, 768, 12, 12), text(50_304, 16, 512), precision="bf16"),
+    "resnet-18-224": Workload(models.resnet18, labelled(128, 3, 224, 224), precision="bf16", batches=12, tolerance=0.2),
 }
 BASIC = ("small-mlp", "larger-mlp", "small-gpt", "small-cnn")
 

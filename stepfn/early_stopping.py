@@ -127,8 +127,9 @@ class EarlyStopping:
 def _mean_over_ranks(value: Tensor) -> Tensor:
     """The mean of a scalar over all processes, of which there may be just one."""
     if dist.is_available() and dist.is_initialized():
-        on_gpu = value.is_cpu and dist.get_backend() == "nccl"
-        return (gathered_sum(value.cuda() if on_gpu else value) / dist.get_world_size()).to(value.device)
+        served = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]  # "cpu:gloo,cuda:nccl"
+        sent = value if value.device.type in served else value.to(served[0])
+        return (gathered_sum(sent) / dist.get_world_size()).to(value.device)
     if "torch_xla" in sys.modules:
         backend = xla()
         replicas = backend.replicas()

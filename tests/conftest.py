@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from . import gpu_stand_in, null_cuda
 from .harness import CAN_COMPILE, Setup, interpret, seed
 
 settings.register_profile(
@@ -20,7 +21,7 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 # A new backend joins the contract suite with a line here.
 UNAVAILABLE = {
     "cpu": None,
-    "cuda": None if torch.cuda.is_available() else "needs a CUDA GPU",
+    "cuda": None if torch.cuda.is_available() else "needs a CUDA GPU, or `nox -s cuda`",
     "mps": None if torch.backends.mps.is_available() else "needs an Apple GPU",
     "xla": None if importlib.util.find_spec("torch_xla") else "needs torch_xla: run `nox -s xla`",
 }
@@ -38,6 +39,12 @@ def pytest_addoption(parser):
         action="store_true",
         help="generate code for every traced graph; by default only tests marked `kernels` do, to save time",
     )
+
+
+def pytest_collection_modifyitems(items):
+    for item in items if null_cuda.IS_LOADED else ():
+        if "cuda" in item.name and item.path.parent.name != "null_cuda" and not item.get_closest_marker("null_cuda"):
+            item.add_marker(pytest.mark.skip("needs values, which the null CUDA driver does not compute"))
 
 
 def pytest_collection_finish():
@@ -80,6 +87,17 @@ def cpu():
     if not CAN_COMPILE:
         pytest.skip("compiling needs torch 2.9")
     return Setup("cpu", "auto")
+
+
+@pytest.fixture(params=["stand-in", "cuda"])
+def graphs(request, monkeypatch):
+    """`compile="graphs"` on a GPU, and on the CPU with a stand-in for CUDA's graphs."""
+    missing = UNAVAILABLE["cuda"] if request.param == "cuda" else None if CAN_COMPILE else "compiling needs torch 2.9"
+    if missing:
+        pytest.skip(missing)
+    if request.param == "stand-in":
+        gpu_stand_in.install(monkeypatch)
+    return Setup("cuda" if request.param == "cuda" else "cpu", "graphs")
 
 
 @pytest.fixture

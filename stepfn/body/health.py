@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import warnings
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..core import internals
+from ..core.devices import start_download
 from ..core.errors import StepError
 
 MOST_SKIPS_IN_A_ROW = 50
@@ -71,24 +72,39 @@ class Alarm:
     """Warns of the first skipped window, and raises when there have been too many in a row."""
 
     def __init__(self, device: torch.device) -> None:
-        self._windows_between_reads = 1 if device.type == "cpu" else WINDOWS_BETWEEN_READS
+        self._copies_ahead = device.type == "cuda"
+        self._windows_between_reads = {"cpu": 1, "cuda": WINDOWS_BETWEEN_READS // 2}.get(
+            device.type, WINDOWS_BETWEEN_READS
+        )
         self._warned = False
+        self._arriving: Callable[[], Tensor] | None = None
 
     def check(self, health: Health, windows: int) -> None:
-        if windows % self._windows_between_reads == 0:
-            streak = self.warn(health)
-            if streak >= MOST_SKIPS_IN_A_ROW:
-                health.streak.zero_()
-                health.alarm.zero_()
-                raise StepError(
-                    f"{streak} updates in a row were skipped because the gradient was not finite, so the model is not "
-                    "training. Look for NaN or infinity in the data and the loss, or lower the learning rate. "
-                    "`torch.autograd.set_detect_anomaly(True)` finds the operation."
-                )
+        if windows % self._windows_between_reads:
+            return
+        alarm = health.alarm
+        if self._copies_ahead:  # read at a fixed window, so that all ranks raise together
+            arrived, self._arriving = self._arriving, start_download(alarm)
+            if arrived is None:
+                return
+            alarm = arrived()
+        streak = self.warn(alarm)
+        if streak >= MOST_SKIPS_IN_A_ROW:
+            health.streak.zero_()
+            health.alarm.zero_()
+            self.forget()
+            raise StepError(
+                f"{streak} updates in a row were skipped because the gradient was not finite, so the model is not "
+                "training. Look for NaN or infinity in the data and the loss, or lower the learning rate. "
+                "`torch.autograd.set_detect_anomaly(True)` finds the operation."
+            )
 
-    def warn(self, health: Health) -> int:
-        """Read the longest streak from the device, and warn if it is the first."""
-        streak = int(health.alarm.item())
+    def forget(self) -> None:
+        self._arriving = None
+
+    def warn(self, alarm: Tensor) -> int:
+        """Read the longest streak, and warn if it is the first."""
+        streak = int(alarm.item())
         if streak and not self._warned:
             self._warned = True
             warnings.warn(

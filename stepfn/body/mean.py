@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..core import internals
+from ..core import bulk, internals
 from ..core.counts import Count, is_zero_on_host
 from ..core.gradients import Gradients
 
@@ -26,16 +26,51 @@ class Mean(NamedTuple):
     items: Count
 
 
-def merge(earlier: Mean | None, new: Mean) -> Mean:
-    """The mean of both. It reuses the memory of `new` and leaves `earlier` whole, in case the call goes on to fail."""
+def merge(earlier: Mean | None, new: Mean, may_fail: bool = True) -> Mean:
+    """The mean of both, which uses up `new`. If the call `may_fail` yet, `earlier` is left whole."""
+    earlier = None if earlier is None or is_zero_on_host(earlier.items) else earlier
+    if earlier is None and not isinstance(new.items, Tensor):
+        return zeroed_if_empty(new)
+    if _suits_bulk(earlier, new):
+        return _merged_in_bulk(earlier, new, may_fail)
     new = zeroed_if_empty(new)
-    if earlier is None or is_zero_on_host(earlier.items):
+    if earlier is None:
         return new
     total = earlier.items + new.items
     kept = share(earlier.items, total)
-    loss = at_least_float32(new.loss)
-    loss = (at_least_float32(earlier.loss) * kept + loss * (1 - kept)).to(loss.dtype)
-    return Mean(loss, _blend(earlier.grads, new.grads, kept), total)
+    return Mean(_blended_loss(earlier.loss, new.loss, kept), _blend(earlier.grads, new.grads, kept), total)
+
+
+def _suits_bulk(earlier: Mean | None, new: Mean) -> bool:
+    others = (earlier or new).grads
+    if not (bulk.pays(new.loss) and new.grads) or is_zero_on_host(new.items) or len(others) != len(new.grads):
+        return False
+    return all(param in others and bulk.can_fuse(grad, others[param]) for param, grad in new.grads.items())
+
+
+def _merged_in_bulk(earlier: Mean | None, new: Mean, may_fail: bool) -> Mean:
+    """Counts become tensors, so that a CUDA graph, which takes them as inputs, rounds in the same way."""
+    total = items = _on_device(new.items, new.loss)
+    empty, ends = items <= 0, list(new.grads.values())
+    loss = new.loss.masked_fill(empty, 0)
+    if earlier is None:
+        starts, weight = bulk.zeros_like(ends), torch.ones_like(items)
+    else:
+        starts = [earlier.grads[param] for param in new.grads]
+        starts, total = bulk.clones(starts) if may_fail else starts, _on_device(earlier.items, loss) + items
+        weight = share(items, total)
+        loss = _blended_loss(earlier.loss, loss, 1 - weight)
+    bulk.lerp_all_unless_(empty, starts, ends, weight)
+    return Mean(loss, dict(zip(new.grads, starts)), total)
+
+
+def _on_device(count: Count, like: Tensor) -> Tensor:
+    return count.float() if isinstance(count, Tensor) else like.new_full((), count, dtype=torch.float32)
+
+
+def _blended_loss(earlier: Tensor, new: Tensor, kept: Count) -> Tensor:
+    loss = at_least_float32(new)
+    return (at_least_float32(earlier) * kept + loss * (1 - kept)).to(loss.dtype)
 
 
 def share(items: Any, total: Count) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, Iterable, NamedTuple
 import torch
 from torch import Tensor
 
-from ..core import internals
+from ..core import bulk, internals
 from ..core.counts import Count
 from ..core.gradients import Gradients
 from ..core.shards import is_sharded, sharded_norm
@@ -66,6 +66,9 @@ def global_norm(tensors: Any) -> Tensor:
 
 
 def norm_of(tensors: list[Tensor]) -> Tensor:
+    if tensors and all(bulk.pays(tensor) and tensor.dtype in bulk.FUSED_DTYPES for tensor in tensors):
+        norm: Tensor = torch.linalg.vector_norm(internals.wide_norms(tensors))
+        return norm
     dense = [at_least_float32(tensor.coalesce().values() if tensor.is_sparse else tensor) for tensor in tensors]
     if any(map(is_sharded, dense)):
         return sharded_norm(dense)

@@ -69,6 +69,7 @@ class Made(NamedTuple):
     outcome: Outcome | None = None
     tainted: Tensor | None = None
     divisors: Sequence[Any] = ()
+    window: Mean | None = None  # with this micro-batch in it
 
     @property
     def private(self) -> Sequence[Tensor | None]:
@@ -78,7 +79,8 @@ class Made(NamedTuple):
         return {param: grad for param, grad in zip(params, self.grads) if grad is not None}
 
     def as_pass(self, loss: Tensor, aux: Any, params: list[Tensor]) -> Pass:
-        return Pass(loss, aux, {} if self.outcome else self.gradients(params), self.outcome, divisors=self.divisors)
+        grads = {} if self.outcome else self.gradients(params)
+        return Pass(loss, aux, grads, self.outcome, shared=self.window, divisors=self.divisors)
 
 
 def forward_only(module: fx.GraphModule, counted: bool, inputs: list[Any]) -> Made:

@@ -16,12 +16,14 @@ from ..core.trees import detached
 from ..parts.backend import Backend, Compilers
 from ..parts.losses import Forward
 from ..parts.optimizers import Owned
-from ..parts.plan import FORWARD, GRADIENT, WHOLE_STEP, Planner
+from ..parts.plan import FORWARD, GRADIENT, REPLAY, RULE, WHOLE_STEP, Planner
 from ..parts.recipe import Closing, Pass
 from . import bodies
 from .bodies import FlatMean, Made
 from .check import next_check
 from .check.passes import PassCheck, Training, Trial
+from .cuda.calls import Calls, Request
+from .cuda.recordings import Job, Recordings
 from .dynamo.frontend import CapturedGraph
 from .dynamo.graphs import LossGraphs, Traced
 from .dynamo.rules import CapturedRule, RuleGraphs
@@ -53,6 +55,9 @@ class Captured:
         self._suspect: tuple[str, str] | None = None  # a part that failed in this call, and how
         rule = None if updates is None else updates.recipe.grad_rule
         self._rules = None if rule is None else RuleGraphs(rule, planner)
+        if planner.facts.records:
+            self._recordings = Recordings(backend, planner)
+            self._calls = updates and Calls(updates, self._recordings, planner)
 
     def ran_eagerly(self) -> bool:
         """Note that a call which was left to the eager path has worked. Returns whether that is now the rule."""
@@ -66,22 +71,41 @@ class Captured:
 
     def train(self, batch: Batch, owned: Owned, health: Health, closing: Closing | None) -> Pass | None:
         assert self._updates is not None
-        rule = None
+        rule, closing = None, None if self._planner.facts.in_bulk else closing
         if self._rules is not None:  # it is captured first, since a capture cannot begin inside another's graph
             rule = self._rules.current(owned) if closing is not None and self._planner.plan.joined else None
             closing = closing if rule else None
         find = partial(self._find_training, owned, health, closing, rule)
         return self._run_loss(batch, find, Training(self._updates.recipe, owned, health))
 
-    def _run_loss(self, batch: Batch, find: Find, training: Training | None) -> Pass | None:
+    def replay_call(self, batch: Batch, owned: Owned, health: Health, closing: Closing, closes: bool) -> Pass | None:
+        """The pass, its merging and, if it `closes` the window, the update, as one CUDA graph."""
+        assert self._updates is not None
+        pure, rule = self._planner.facts.pure, self._rules and self._rules.current(owned)
+        if rule and any(extra is not None for extra in rule.extras):
+            self._planner.decline(RULE, "the rule reads a tensor or a changing number, which a CUDA graph would fix")
+        if self._rules and not (rule and self._planner.plan.joined):
+            return None
+        request = Request(owned, health, closing, closes, rule and rule.graph)
+
+        def replay(ready: Ready, graph: CapturedGraph) -> Made | None:
+            proven = ready.program.due > self._planner.calls and self._planner.plan.joined and graph.pure == pure
+            if not (self._calls and proven and self._can_replay(ready)):
+                return None
+            return self._calls.replay(request, ready, graph.rounding)
+
+        find = partial(self._find_training, owned, health, None, None)
+        return self._run_loss(batch, find, Training(self._updates.recipe, owned, health), replay)
+
+    def _run_loss(self, batch: Batch, find: Find, training: Training | None, replay: Any = None) -> Pass | None:
         ran: list[Any] = []
         self._suspect = None
 
         def execute(graph: CapturedGraph, inputs: Sequence[Any]) -> Sequence[Any]:
             ready = find(graph, inputs)
-            if ready is not None and ready.program.due <= self._planner.calls:
+            if ready is not None and ready.program.due <= self._planner.calls and not replay:
                 raise _Leave(Trial(ready, graph, inputs, self._graphs.python_draws(), self._planner.facts.counted))
-            made = None if ready is None else self._run_checked(ready, graph.validates)
+            made = None if ready is None else (replay or self._run_checked)(ready, graph)
             if made is None:
                 self._graphs.python_draws().rewind()
                 raise _Leave(None)
@@ -89,7 +113,7 @@ class Captured:
             return made.outputs
 
         try:
-            traced = self._graphs.run(batch, execute)
+            traced = self._graphs.run(batch, execute, may_capture=not replay)
         except _Leave as leave:
             (trial,) = leave.args
         else:
@@ -113,13 +137,13 @@ class Captured:
             trial.ready.program.due = next_check(self._planner.calls)
         return finding.result
 
-    def _run_checked(self, ready: Ready, validates: bool) -> Made | None:
+    def _run_checked(self, ready: Ready, graph: CapturedGraph) -> Made | None:
         """Run a program that has passed its check. If it fails, the eager path shows whether the batch is to blame."""
-        effects, undo = ready.program.effects, _nothing
+        effects, undo, validates = ready.program.effects, _nothing, graph.validates
         if (effects.edited or effects.draws) and (validates or self._backend.device.type == "cpu"):
             undo = _undoing(ready)
         try:
-            made: Made = ready.run()
+            made: Made = self._replay_pass(ready, graph) or ready.run()
             if validates and not made.outputs[-1]:  # then it has made no update
                 raise ValueError("a distribution was given an argument or a sample outside its constraint")
         except Exception as error:
@@ -129,10 +153,30 @@ class Captured:
             return None
         return made
 
+    def _replay_pass(self, ready: Ready, graph: CapturedGraph) -> Made | None:
+        plan = self._planner.plan
+        if plan.loss != "replay" or plan.joined or not self._can_replay(ready):
+            return None
+        job = Job(lambda values: ready._replace(values=values).run(), ready.program.effects.changed, graph.rounding)
+        return self._recordings.replay(ready.program, ready.values, lambda: job)  # type: ignore[no-any-return]
+
+    def _can_replay(self, ready: Ready) -> bool:
+        operation = ready.program.effects.on_host
+        if operation is not None:
+            self._planner.decline(REPLAY, f"the loss has work for the host, in {operation}")
+        return operation is None
+
+    def _uploaded(self, graph: CapturedGraph, inputs: Sequence[Any]) -> Sequence[Any]:
+        """A CUDA graph would fix a float that stays on the host."""
+        if not (graph.floats and self._backend.device.type == "cuda"):
+            return inputs
+        upload = self._compilers.plain.upload
+        return [upload(value) if index in graph.floats else value for index, value in enumerate(inputs)]
+
     def _find_forward(self, graph: CapturedGraph, inputs: Sequence[Any]) -> Ready | None:
         programs = self._programs_of(graph)
         call = partial(Call, partial(bodies.forward_only, graph.module, self._planner.facts.counted), ())
-        ready = programs.find(FORWARD, FORWARD, inputs, [], call)
+        ready = programs.find(FORWARD, FORWARD, self._uploaded(graph, inputs), [], call)
         self._planner.learn(obstructed=FORWARD in programs.failed)
         return ready
 
@@ -150,13 +194,14 @@ class Captured:
         programs, reason, policy = self._programs_of(graph), _needs_autograd(inputs), updates.recipe.policy
         if reason is not None:
             planner.decline(GRADIENT, reason)
-        planner.learn(elements=graph.elements, pure=graph.pure, obstructed=bool(reason) or GRADIENT in programs.failed)
-        if planner.plan.loss != "graph":
+        obstructed = bool(reason) or GRADIENT in programs.failed
+        planner.learn(elements=graph.elements, pure=graph.pure, validates=graph.validates, obstructed=obstructed)
+        if planner.plan.loss == "eager":
             return None
         if first and planner.plan.update == "tensorwise":
             updates.start_tensorwise(owned, health)
         slots = tuple(map(owned.position.get, map(id, inputs)))
-        others = [value if slot is None else None for value, slot in zip(inputs, slots)]
+        others = [value if slot is None else None for value, slot in zip(self._uploaded(graph, inputs), slots)]
         state = [*owned.params, *health.tensors()]
         ready = None
         if closing is not None and planner.plan.joined:
@@ -173,7 +218,7 @@ class Captured:
                     (owned.params, health, optimizers.states, optimizers.scheduled, earlier, items),
                 ),
             )
-        return ready or programs.find(
+        ready = ready or programs.find(
             GRADIENT,
             (slots, len(state)),
             others,
@@ -183,6 +228,9 @@ class Captured:
                 (owned.params, health),
             ),
         )
+        if ready is not None and rule is None and planner.facts.records:
+            planner.learn(draws=ready.program.effects.draws)
+        return ready
 
     def _programs_of(self, *graphs: CapturedGraph) -> Programs:
         programs = self._programs.get(graphs)

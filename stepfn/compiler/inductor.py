@@ -13,11 +13,14 @@ from torch._inductor import config as inductor_config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.cpp_builder import get_cpp_compiler
 
+from ..core.devices import upload
 from ..parts.backend import Compiled, Pending
 from .cache import drop_truncated_libraries, forget_files
+from .trace.draws import draws
 from .trace.exact_ops import DenseJoins, ExactOps, PlainViews
 from .trace.tracing import PRIVATE, Rewrite
 
+DISTINCT = "stepfn_draw"
 SETTINGS = {
     "size_asserts": True,  # torch's kernels do not always give the layout that it predicts
     "alignment_asserts": False,
@@ -46,7 +49,7 @@ class Inductor:
         return (DenseJoins(), PlainViews(), *([ExactOps()] if self.device.type == "cpu" else []))
 
     def upload(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device, non_blocking=self.device.type == "cuda")
+        return upload(tensor, self.device)
 
     def compile(self, module: fx.GraphModule, examples: list[Any], values: list[Any]) -> Pending:
         drop_truncated_libraries()
@@ -80,7 +83,7 @@ class Inductor:
             same_signature = _signature(functional) == signature
             # Inductor merges equal nodes only when it derives backward itself. Data-dependent sizes do not survive it.
             if not any(node.meta.get("unbacked_bindings") for node in functional.graph.nodes):
-                functional.graph = fx_graph_cse(functional.graph)
+                functional.graph = _with_equal_nodes_merged(functional.graph)
             result = self._generate(functional, *args, **kwargs)
             generated.append((getattr(result, "current_callable", result), same_signature))
             return result
@@ -104,6 +107,18 @@ class Inductor:
     def _built(self, code: Compiled, private: Collection[int], straight: bool) -> Compiled:
         """`straight`: it is called directly, and has no branches."""
         return code
+
+
+def _with_equal_nodes_merged(graph: fx.Graph) -> fx.Graph:
+    """torch's own list of random operations lacks some, so each gets an argument that no other has."""
+    for node in graph.nodes:
+        if draws(node.target, node.args, node.kwargs):
+            node.update_kwarg(DISTINCT, node.name)
+    merged = fx_graph_cse(graph)
+    for node in merged.nodes:
+        if DISTINCT in node.kwargs:
+            node.kwargs = {name: value for name, value in node.kwargs.items() if name != DISTINCT}
+    return merged
 
 
 def _is_about_files(error: BaseException | None) -> bool:

@@ -31,12 +31,12 @@ class Unsettled(Exception):
     """There have been too many variants to compile another."""
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Program:
     run: Run | None = None  # `None` records a failure, so that it is not repeated
     sizes_fit: Callable[[Sequence[Any]], bool] | None = None
     effects: Effects = Effects()  # noqa: RUF009
-    miniature: Callable[[Any], Any] | None = None  # a small copy of a call's state, on which it can run as well
+    elementwise: bool = False  # an update that can run on a `miniature` of its state as well
     state_fits: Callable[..., bool] = lambda *_: True
     due: float = 0  # the call from which on it must be checked before it is used
 
@@ -86,15 +86,19 @@ class Programs:
             state: All other tensors in the call, which are guarded here. Flattening a tree each time would be slower.
             call: Asked for only when it is needed.
         """
-        for program in self._programs.get((key, self._planner.plan.tuned), ()):
-            if program.state_fits(*state) and (program.sizes_fit is None or program.sizes_fit(inputs)):
-                break
-        else:
+        program = self.built(key, inputs, state)
+        if program is None:
             with holding(part == UPDATE):  # by then the window's gradients cannot be given back
                 program = self._build(part, inputs, state, call())
             if sum(map(len, self._programs.values())) < MOST_KEPT:
                 self._programs.setdefault((key, self._planner.plan.tuned), []).append(program)
         return None if program.run is None else Ready(program, part, [*inputs, *state], call)
+
+    def built(self, key: Hashable, inputs: Sequence[Any], state: list[Tensor]) -> Program | None:
+        for program in self._programs.get((key, self._planner.plan.tuned), ()):
+            if program.state_fits(*state) and (program.sizes_fit is None or program.sizes_fit(inputs)):
+                return program
+        return None
 
     def _build(self, part: str, inputs: Sequence[Any], state: list[Tensor], call: Call) -> Program:
         """With the tuned compiler, and failing that with the plain one."""

@@ -1,7 +1,7 @@
 """The update as a program of its own, and the optimizers and the window as any program takes them."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -26,9 +26,10 @@ from . import bodies
 from .bodies import FlatMean, UpdateState
 from .check import next_check
 from .check.updates import rehearsed_fault
+from .cuda import fused
 from .programs import Program, Programs, Ready, raised
-from .trace.optimizers import ELEMENTWISE, Describer, obstacle
-from .trace.tracing import Call
+from .trace.optimizers import ELEMENTWISE, Described, Describer, obstacle
+from .trace.tracing import Call, NotYet
 
 RANKS_DIFFER = "the ranks cannot all compile it in the same way"
 
@@ -42,6 +43,8 @@ class Updates(Programs):
         self._runs = 0
         self._sharded = replicas is not None and replicas.sharded
         self._trait = "elementwise" if ELEMENTWISE.issuperset(map(type, recipe.optimizers)) else "traceable"
+        if planner.facts.in_bulk and all(map(fused.has_a_kernel, recipe.optimizers)):
+            self._trait = "fusable"
         planner.learn(compiles_update=True)
 
     def read_optimizers(self, owned: Owned) -> None:
@@ -66,16 +69,8 @@ class Updates(Programs):
         if self._replicas is not None and self._replicas.agreed_route != route:
             self._planner.report.decline(UPDATE, RANKS_DIFFER)
             return None
-        optimizers, window = self.describe(), self.flat(mean, owned, weighted=False)
-        norm = norm_of(list(mean.grads.values())) if self._sharded else None
-        state = UpdateState(owned.params, health, optimizers.states, optimizers.scheduled, window, tainted, norm)
-        tensors = [*owned.params, *health.tensors(), *optimizers.tensors, *window.tensors()]
-        tensors += [tensor for tensor in (tainted, norm) if tensor is not None]
-        if self._sharded:  # once the norm is known, the update of each element needs no other
-            tensors, state = list(map(local_part, tensors)), map_leaves(local_part, state)
-        call = partial(Call, partial(bodies.update_only, self.recipe.policy, optimizers.layout), state)
-        key = (optimizers.key, window.key(), tainted is None, self._planner.plan.update == "tensorwise")
-        ready = self.find(UPDATE, key, (), tensors, call)
+        key, tensors, call = self._request(self.describe(), mean, owned, health, tainted)
+        ready, state = self.find(UPDATE, key, (), tensors, call), UpdateState(*call().state)
         self._runs += 1
         if ready is None or (ready.program.due <= self._clock() and not self._passes(ready, owned, state)):
             return None
@@ -88,6 +83,27 @@ class Updates(Programs):
             self._planner.reject(UPDATE, raised(error))
             return None
         return outcome
+
+    def proven(self, *arguments: Any) -> Ready:
+        """The update for the arguments of `_request`, provided that it is built and not due for a check."""
+        key, tensors, call = self._request(*arguments)
+        program = self.built(key, (), tensors)
+        if program is None or program.run is None or program.due <= self._clock():
+            raise NotYet("the update has yet to run on its own")
+        return Ready(program, UPDATE, tensors, call)
+
+    def _request(
+        self, optimizers: Described, mean: Mean, owned: Owned, health: Health, tainted: Tensor | None
+    ) -> tuple[Hashable, list[Tensor], Callable[[], Call]]:
+        window = self.flat(mean, owned, weighted=False)
+        norm = norm_of(list(mean.grads.values())) if self._sharded else None
+        state = UpdateState(owned.params, health, optimizers.states, optimizers.scheduled, window, tainted, norm)
+        tensors = [*owned.params, *health.tensors(), *optimizers.tensors, *window.tensors()]
+        tensors += [tensor for tensor in (tainted, norm) if tensor is not None]
+        if self._sharded:  # once the norm is known, the update of each element needs no other
+            tensors, state = list(map(local_part, tensors)), map_leaves(local_part, state)
+        call = partial(Call, partial(bodies.update_only, self.recipe.policy, optimizers.layout), state)
+        return (optimizers.key, window.key(), tainted is None, self._planner.plan.update), tensors, call
 
     def _clock(self) -> int:
         """Ranks must check together, and one of them may have made a call that raised."""
@@ -139,7 +155,10 @@ class Updates(Programs):
         self, compiler: GraphCompiler, part: str, inputs: Sequence[Any], state: list[Tensor], call: Call
     ) -> Program:
         tuned = self._compilers.tuned
+        if self._planner.plan.update == "fused" and fused.suits(self.recipe.optimizers, call.state):
+            build = partial(super()._compile, compiler, part, inputs)
+            return fused.program(build, self.recipe, self.describe().layout, call.state)
         if tuned is None or compiler is not tuned or self._planner.plan.update != "tensorwise":
             return super()._compile(compiler, part, inputs, state, call)
         update = tuned.tensorwise(self.recipe.policy, self.describe().layout, call.state)()
-        return Program(lambda _, call: update(call().state), miniature=tuned.miniature)
+        return Program(lambda _, call: update(call().state), elementwise=True)

@@ -24,10 +24,15 @@ def place(
     upload: Callable[[Tensor], Tensor] | None = None,
 ) -> Batch:
     """`upload` is a backend's own way to move a tensor."""
-    if upload is None and not kwargs and all(type(arg) is Tensor and arg.device == device for arg in args):
+    if upload is None and is_placed(args, kwargs, device):
         return Batch(args, kwargs)
     placed: Batch = map_leaves(partial(_move, device, upload), Batch(args, kwargs))
     return placed
+
+
+def is_placed(args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> bool:
+    """A quick look, which knows only the usual call."""
+    return not kwargs and all(type(arg) is Tensor and arg.device == device for arg in args)
 
 
 def copy_batch(batch: Batch) -> Batch:
@@ -51,12 +56,7 @@ def is_movable(leaf: Any) -> bool:
 
 def _move(device: torch.device, upload: Callable[[Tensor], Tensor] | None, leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
-        if upload is not None:
-            return upload(leaf)
-        if device.type == "cuda" and leaf.is_cpu and type(leaf) is Tensor and leaf.layout == torch.strided:
-            # No wait for the device. From a copy, since a loader may refill its buffer as soon as the call returns.
-            return torch.empty_like(leaf, pin_memory=True).copy_(leaf).to(device, non_blocking=True)
-        return leaf.to(device)
+        return leaf.to(device) if upload is None else upload(leaf)
     if not is_movable(leaf):
         return leaf
     twin = copy.copy(leaf)  # some `to` methods work in place

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import List, NamedTuple
+from typing import Any, Container, List, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from . import internals
+from . import bulk, internals
 
 # A lazy norm layer has no values to save until its first forward pass, which starts from these.
 LAZY_STATISTICS = {"running_mean": 0, "running_var": 1}
@@ -23,9 +23,13 @@ class SavedBuffer(NamedTuple):
 Snapshot = List[SavedBuffer]
 
 
-def snapshot(model: nn.Module) -> Snapshot:
-    slots = internals.buffer_slots(model)
-    return [SavedBuffer(holder, name, tensor, _values(tensor)) for holder in slots for name, tensor in holder.items()]
+def snapshot(model: nn.Module, only: Container[Tensor | None] | None = None) -> Snapshot:
+    held = [(slots, *item) for slots in internals.buffer_slots(model) for item in slots.items()]
+    held = held if only is None else [item for item in held if item[2] in only]
+    if not held:
+        return []
+    copies = iter(bulk.clones([tensor for *_, tensor in held if tensor is not None and _has_values(tensor)]))
+    return [SavedBuffer(*item, next(copies) if _has_values(item[2]) else None) for item in held]
 
 
 def places(model: nn.Module) -> dict[str, tuple[internals.Slots, str]]:
@@ -34,8 +38,8 @@ def places(model: nn.Module) -> dict[str, tuple[internals.Slots, str]]:
     return {f"{prefix}.{key}".lstrip("."): (slots, key) for prefix, slots in holders.items() for key in slots}
 
 
-def _values(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None or nn.parameter.is_lazy(tensor) else tensor.detach().clone()
+def _has_values(tensor: Tensor | None) -> bool:
+    return tensor is not None and not nn.parameter.is_lazy(tensor)
 
 
 @torch.no_grad()
@@ -52,15 +56,13 @@ def restore_if(condition: Tensor, saved: Snapshot) -> None:
     """Restore where `condition` holds, without waiting for an accelerator if that can be avoided."""
     if not saved:
         return
-    if condition.device.type == "cpu" or not all(_can_select(buffer, condition.device) for buffer in saved):
+    if internals.is_free_to_read(condition) or not all(_can_select(buffer, condition.device) for buffer in saved):
         if condition:
             restore(saved)
         return
-    with torch.no_grad():
-        for slots, name, _, values in saved:
-            current = slots[name]
-            if current is not None and values is not None and is_writable(current):
-                current.copy_(torch.where(condition, values, current))
+    pairs: list[Any] = [(slots[name], values) for slots, name, _, values in saved if values is not None]
+    pairs = [pair for pair in pairs if is_writable(pair[0])]
+    bulk.copy_all_if_(condition, [current for current, _ in pairs], [values for _, values in pairs])
 
 
 def is_writable(tensor: Tensor) -> bool:

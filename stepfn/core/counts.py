@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from . import internals
 from .batches import Batch, is_movable
 from .errors import StepError, bad_argument, check_choice
 from .trees import leaves_of, map_tensors
@@ -139,7 +140,7 @@ def _common_growth(pairs: Iterable[tuple[Count, Count]], what: str) -> float:
 
 def _as_count(divisor: Count) -> Count:
     if isinstance(divisor, Tensor):
-        return abs(divisor.item()) if divisor.is_cpu else divisor.abs()
+        return abs(divisor.item()) if internals.is_free_to_read(divisor) else divisor.abs()
     return abs(divisor)
 
 
@@ -176,8 +177,8 @@ def _first_dimensions(leaves: list[Any], open_objects: bool = True) -> Iterator[
 
 def _checked(count: Any) -> Count:
     if isinstance(count, Tensor) and count.numel() == 1:
-        if count.device.type != "cpu":
-            return count.detach().reshape(()).float().clamp(min=0)  # checking it would wait for the device
+        if not internals.is_free_to_read(count):
+            return count.detach().reshape(()).clamp(min=0.0).float()  # checking it would wait for the device
         count = count.item()
     if not isinstance(count, numbers.Real):
         found = f"a tensor of shape {tuple(count.shape)}" if isinstance(count, Tensor) else repr(count)

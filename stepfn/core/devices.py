@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Sequence
+from typing import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -44,3 +44,25 @@ def _follow(optimizer: Optimizer, moved: dict[Tensor, Tensor]) -> None:
 
 def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type in ("mps", "xla") else torch.float64
+
+
+def start_download(tensor: Tensor) -> Callable[[], Tensor]:
+    """From a CUDA device to pinned memory. The result waits only if the copy has not arrived by then."""
+    copy = tensor.to("cpu", non_blocking=True)
+    arrival = torch.cuda.current_stream(tensor.device).record_event()
+
+    def arrived() -> Tensor:
+        wait_for(arrival)
+        return copy
+
+    return arrived
+
+
+def wait_for(event: torch.cuda.Event) -> None:
+    if not event.query():
+        event.synchronize()
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """A small host tensor that nothing will change. CUDA takes it without waiting for the device."""
+    return tensor.to(device, non_blocking=device.type == "cuda")

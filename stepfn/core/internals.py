@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Dict, Iterable, Iterator, Optional, TypeVar
+import contextlib
+import threading
+from typing import Any, Callable, Dict, Iterable, Iterator, Optional, Sequence, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +19,9 @@ FOREACH_TAKES_TENSORS = "Tensor" in torch.ops.aten._foreach_mul_.overloads()
 COMPILED_CHILD = "_orig_mod"
 
 any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+_adapters: list[tuple[int, Callable[[Tensor], Tensor]]] = []
+_adapters_lock = threading.Lock()
 
 
 class ThreadMode(TorchDispatchMode):
@@ -86,6 +91,27 @@ def lerp_all_(starts: list[Tensor], ends: list[Tensor], weight: float) -> None:
         torch._foreach_lerp_(starts, ends, weight)
 
 
+def fused_lerp_(starts: list[Tensor], ends: list[Tensor], negated_weight: Tensor, refused: Tensor) -> None:
+    """SGD with a decay of -1 and a negative rate is a lerp, and its fused kernel alone takes a flag on the device."""
+    plain: dict[str, Any] = dict.fromkeys(("nesterov", "maximize", "is_first_step"), False)
+    torch._fused_sgd_(
+        starts, ends, [], weight_decay=-1.0, momentum=0.0, lr=negated_weight, dampening=0.0, found_inf=refused, **plain
+    )
+
+
+def copy_all_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def zero_all_(tensors: list[Tensor]) -> None:
+    torch._foreach_zero_(tensors)
+
+
+def wide_norms(tensors: list[Tensor]) -> Tensor:
+    """A vector of their norms, in float32 without a copy of any."""
+    return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32))
+
+
 def scale_all_(tensors: list[Tensor], factor: Tensor) -> None:
     if tensors and FOREACH_TAKES_TENSORS:
         torch._foreach_mul_(tensors, factor)
@@ -129,6 +155,28 @@ def is_fresh_result(tensor: Tensor) -> bool:
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+@contextlib.contextmanager
+def adapting_lengths(adapt: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """For this thread, the lengths given to `pack_padded_sequence` go through `adapt`."""
+    thread, functions = threading.get_ident(), vars(torch._VF)  # type: ignore[attr-defined]
+    with _adapters_lock:
+        _adapters.append((thread, adapt))
+        functions["_pack_padded_sequence"] = _pack
+    try:
+        yield
+    finally:
+        with _adapters_lock:
+            _adapters.remove((thread, adapt))
+            if not _adapters:
+                del functions["_pack_padded_sequence"]
+
+
+def _pack(padded: Tensor, lengths: Tensor, batch_first: bool) -> Any:
+    for thread, adapt in list(_adapters):
+        lengths = adapt(lengths) if thread == threading.get_ident() else lengths
+    return torch._pack_padded_sequence(padded, lengths, batch_first)
 
 
 def mark_as_stepped(optimizer: Optimizer) -> None:

@@ -42,9 +42,6 @@ class TunedCompiler(GraphCompiler, Protocol):
     def tensorwise(self, policy: Policy, layout: Any, state: Any) -> Callable[[], Callable[[Any], Outcome]]:
         """Start to compile an update that calls a kernel for each tensor. The result waits for it."""
 
-    def miniature(self, state: Any) -> Any:
-        """A small copy of `state`, on which such an update can be checked."""
-
 
 class Compilers(NamedTuple):
     plain: GraphCompiler
@@ -91,10 +88,11 @@ class Backend:
         return None if self.device.type == "cpu" else getattr(torch, self.device.type).get_rng_state(self.device)
 
     def set_random_state(self, state: Any) -> None:
-        getattr(torch, self.device.type).set_rng_state(state, self.device)
+        if state is not None:
+            getattr(torch, self.device.type).set_rng_state(state, self.device)
 
     def barrier(self) -> None:
-        """End a call's work on a lazy device, without waiting for it."""
+        """The end of a call. It does not wait for the call's work."""
 
     def graph_compiler(self) -> GraphCompiler:
         """What turns a traced graph into something to run. Raises if this machine has nothing that can."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from typing import Any, Sequence
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -14,6 +15,8 @@ from ..core import internals
 from ..core.errors import StepError, bad_argument, one_or_many
 from ..core.gradients import Gradients, lent
 from .replicas import Replicas
+
+COUNTERS = ("step", "mu_product")
 
 
 def check_optimizers(optimizer: Any, model: nn.Module) -> tuple[Optimizer, ...]:
@@ -95,7 +98,23 @@ def step_eagerly(optimizers: Sequence[Optimizer], grads: Gradients, verdict: Ver
         clip_(grads.values(), verdict)
         with lent(grads, list(grads)):
             for optimizer in optimizers:
+                if verdict.norm.device.type in ("cuda", "mps"):
+                    _take_back_counters(optimizer)
                 optimizer.step()
+
+
+def _take_back_counters(optimizer: Optimizer) -> None:
+    """A compiled update keeps them on the device, from where torch's own `step` would read them one by one."""
+    if type(optimizer).__module__.startswith("torch.optim."):
+        groups = [group for group in optimizer.param_groups if not (group.get("fused") or group.get("capturable"))]
+        states = [optimizer.state.get(param, {}) for group in groups for param in group["params"]]
+        moved = [(state, key) for state in states for key in COUNTERS if _is_on_device(state.get(key))]
+        for (state, key), value in zip(moved, torch.stack([state[key] for state, key in moved]).cpu() if moved else ()):
+            state[key] = value.clone()
+
+
+def _is_on_device(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_cpu
 
 
 def advance(schedulers: Sequence[LRScheduler]) -> None:

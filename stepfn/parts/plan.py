@@ -17,6 +17,8 @@ FORWARD = "the forward pass"
 UPDATE = "the update"
 RULE = "the rule together with its passes"
 TUNING = "its faster CPU forms"
+FUSED = "the update as torch's fused kernel"
+REPLAY = "its CUDA graphs"
 
 # Up to this many parameters one graph is quick enough to compile, and in this little work a call for each would show.
 FEW_TENSORS = 16
@@ -26,15 +28,15 @@ FEW_ELEMENTS = 2**21
 class Plan(NamedTuple):
     """A one-off, such as a rare shape or the first update, runs eagerly and leaves this alone."""
 
-    loss: Literal["eager", "graph"]
-    update: Literal["eager", "closure", "graph", "tensorwise"] | None
+    loss: Literal["eager", "graph", "replay"]
+    update: Literal["eager", "closure", "graph", "tensorwise", "fused"] | None
     joined: bool  # the last backward and `close_window` are one graph
     tuned: bool  # `compiler/cpu`, the first thing that a failure drops
 
     @property
     def update_route(self) -> int:
         """A number on which ranks must agree, or rounding drives their weights apart. 0 is eager."""
-        return {"graph": 1 + self.tuned, "tensorwise": 3}.get(self.update or "", 0)
+        return {"graph": 1 + self.tuned, "tensorwise": 3, "fused": 4}.get(self.update or "", 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +44,10 @@ class Facts:
     compiles_loss: bool = False
     compiles_update: bool = False
     tunable: bool = False
-    optimizer: Literal["closure", "opaque", "traceable", "elementwise"] | None = None
+    in_bulk: bool = False  # the device is one for `core/bulk.py`
+    records: bool = False
+    optimizer: Literal["closure", "opaque", "traceable", "elementwise", "fusable"] | None = None
+    retuned: bool = False  # a setting that a fused kernel takes as a number changes at every update
     tensors: int = 0  # that the optimizers own
     gradient_hooks: bool = False
     rule: bool = False
@@ -55,20 +60,26 @@ class Facts:
     elements: int = 0
     pure: bool = True
     obstructed: bool = False  # it has no program, though a later graph may
+    validates: bool = False
+    draws: bool = False
 
 
 def choose(facts: Facts, declined: Collection[str]) -> Plan:
     tuned = facts.tunable and TUNING not in declined
     eager = not facts.compiles_loss or LOSS in declined or facts.obstructed
-    plan = Plan("eager" if eager else "graph", "graph", joined=False, tuned=tuned)
+    replays = facts.records and REPLAY not in declined
+    plan = Plan("eager" if eager else "replay" if replays else "graph", "graph", joined=False, tuned=tuned)
     if facts.optimizer is None or facts.optimizer == "closure":
         return plan._replace(update=facts.optimizer)
     if not facts.compiles_update or facts.optimizer == "opaque" or UPDATE in declined:
         return plan._replace(update="eager")
     if tuned and facts.optimizer == "elementwise" and _is_large(facts):
         return plan._replace(update="tensorwise")
+    if facts.optimizer == "fusable" and FUSED not in declined:
+        plan = plan._replace(update="fused")
     failed = WHOLE_STEP in declined or RULE in declined
-    return plan._replace(joined=plan.loss == "graph" and not failed and why_apart(facts) is None)
+    joinable = plan.loss == ("replay" if facts.in_bulk else "graph")
+    return plan._replace(joined=joinable and not failed and why_apart(facts) is None)
 
 
 def why_apart(facts: Facts) -> str | None:
@@ -81,6 +92,10 @@ def why_apart(facts: Facts) -> str | None:
         (facts.weighs_on_host, "the loss is not one mean, so its count is worked out in between"),
         (_is_large(facts), "that compiles sooner for a model of this size"),
         (facts.rule and not facts.pure, "the loss changes Python state, so it must really be called for each pass"),
+        (facts.in_bulk and not facts.records, "that compiles sooner for a GPU"),
+        (facts.records and facts.validates, "the host must first see that a distribution's arguments were valid"),
+        (facts.records and facts.rule and facts.draws, "the host must rewind the random stream for each pass"),
+        (facts.records and facts.retuned, "a CUDA graph would fix the betas, momentum or decay, which keep changing"),
     ]
     return next((reason for holds, reason in reasons if holds), None)
 
@@ -118,7 +133,10 @@ class Planner:
         """A program for `part` has parted from the eager step."""
         if self.required:
             raise StepError(f'compile=True, but {fault}. No weight was changed. Use compile="auto" or compile=False.')
-        part = TUNING if self.plan.tuned else LOSS if part in (GRADIENT, FORWARD) else part
+        if part == UPDATE and self.plan.update == "fused":
+            part = FUSED
+        elif part != REPLAY:
+            part = TUNING if self.plan.tuned else LOSS if part in (GRADIENT, FORWARD) else part
         self.report.reject(part, fault)
         self._drop(part)
 

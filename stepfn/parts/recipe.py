@@ -53,7 +53,7 @@ class Pass(NamedTuple):
     grads: Gradients
     outcome: Outcome | None = None
     routine: bool = True  # false if it ran in a way that later calls probably will not
-    shared: Mean | None = None  # what it adds to the window, if the replicas have a say in that
+    shared: Mean | None = None  # what it adds to the window, if replicas have a say; from a CUDA graph, the window
     divisors: Sequence[Count] = ()
     items: Count = 1
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..body.close import Outcome
 from ..body.health import Health
 from ..body.mean import Mean
+from ..core import bulk
 from ..core.errors import StepError, cannot_compile, check_choice, first_line
 from ..parts.backend import Backend, Compilers
 from ..parts.losses import Forward
@@ -25,14 +26,14 @@ if TYPE_CHECKING:
     from ..compiler.captured import Captured
     from ..compiler.updates import Updates
 
-CompileMode = Union[bool, Literal["auto"]]
+CompileMode = Union[bool, Literal["auto", "graphs"]]
 
 EAGER_CALLS = 2
 OLDEST_TORCH = (2, 9)
 
 
 def check_compile(compile: object) -> None:
-    check_choice("compile", compile, ("auto", True, False))
+    check_choice("compile", compile, ("auto", "graphs", True, False))
 
 
 class Compilation:
@@ -51,6 +52,15 @@ class Compilation:
     @property
     def captured(self) -> Captured | None:
         return self._captured if self._planner.captures else None
+
+    @property
+    def replays_calls(self) -> bool:
+        """Whether a whole call may be one CUDA graph."""
+        return self._planner.plan.joined and self._planner.plan.loss == "replay"
+
+    @property
+    def is_pure(self) -> bool:
+        return self._planner.facts.pure
 
     def learn(self, **facts: Any) -> None:
         if not facts.items() <= vars(self._facts).items():
@@ -75,7 +85,7 @@ class Compilation:
 
     def resume_at(self, calls: int) -> None:
         self.calls = calls
-        if calls < EAGER_CALLS and self._mode == "auto":
+        if calls < EAGER_CALLS and isinstance(self._mode, str):
             self._run_eagerly()
 
     def status(self) -> list[str]:
@@ -102,14 +112,16 @@ class Compilation:
                     self._updates = self._make_updates(Compilers(compiler, None), self._planner)
 
     def _start(self) -> None:
-        planner = Planner(dataclasses.replace(self._facts, compiles_loss=True), self._report, self._mode is True)
+        in_bulk = self._backend.device.type == bulk.DEVICE
+        known = {"compiles_loss": True, "in_bulk": in_bulk, "records": in_bulk and self._mode == "graphs"}
+        planner = Planner(dataclasses.replace(self._facts, **known), self._report, self._mode is True)  # type: ignore[arg-type]
         with stepping_down(planner, STEP):
             if torch.__version__ < OLDEST_TORCH:  # type: ignore[operator]
                 raise RuntimeError(f"compiling needs torch 2.9 or later, and this is {torch.__version__}")
             from ..compiler.captured import Captured
 
             compilers = Compilers(self._backend.graph_compiler(), None)
-            planner.learn(tunable=self._backend.device.type == "cpu")
+            planner.learn(tunable=self._backend.device.type == "cpu" and not in_bulk)
             with stepping_down(planner, TUNING):
                 compilers = compilers._replace(tuned=self._backend.tuned_compiler(self._report))
             updates = self._make_updates(compilers, planner)

@@ -86,7 +86,7 @@ class Passes:
                 set_streams(self._backend, streams)
                 self._set_modes(modes)
                 result = self.run(copy_batch(batch), items, health)
-                mean = merge(mean, result.mean())
+                mean = merge(mean, result.mean(), may_fail=False)
                 so_far = window._replace(mean=mean, micro_batches=index, last_loss=result.loss)
                 self.after_backward(so_far, health, pass_index)
         assert mean is not None

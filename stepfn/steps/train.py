@@ -75,6 +75,10 @@ class TrainStep(Step):
             self._closures = ClosureDriver(recipe.optimizers[0], recipe.forward.model, recipe.policy)
         self._latest_basis: Basis | None = None
         self._replays = recipe.replays
+        # Whether user code or a collective runs after backward.
+        self._may_fail_late = any(
+            (recipe.hooks.after_backward, recipe.hooks.before_update, recipe.replays, self._ranks)
+        )
 
     @property
     def pending(self) -> int:
@@ -87,6 +91,8 @@ class TrainStep(Step):
         batch = self._place(args, kwargs)
         count = count_items(self._recipe.count_fn, batch)
         self._compilation.next_call(self._passes.owned)
+        if self._compilation.replays_calls and (output := self._replay_call(batch, count)) is not None:
+            return output
         if not self._replays:
             starts = self._window is None and self._recipe.policy.skip_nonfinite
             return self._add(batch, count, buffers.snapshot(self._recipe.forward.model) if starts else [], None)
@@ -106,8 +112,7 @@ class TrainStep(Step):
         window = self._window
         if window is None:
             return None
-        # The window must survive user code or a collective that raises.
-        if self._recipe.hooks.before_update or self._replays or self._ranks is not None:
+        if self._may_fail_late:
             copies = {param: grad.clone() for param, grad in window.mean.grads.items()}
             window = window._replace(mean=window.mean._replace(grads=copies))
         return self._close_window(window, aux=None, routine=False)
@@ -139,6 +144,7 @@ class TrainStep(Step):
         load_objects(self._recipe, state)
         calls, self._windows_closed, self._health, streams, self._window = saved
         self._compilation.resume_at(calls)
+        self._alarm.forget()
         if streams is not None:
             set_streams(self._backend, streams)
 
@@ -148,7 +154,7 @@ class TrainStep(Step):
             return
         super().close()
         dropped, self._window = self.pending, None
-        self._alarm.warn(self._health)
+        self._alarm.warn(self._health.alarm)
         warn_of_dropped(dropped)
 
     def _prepare(self) -> None:
@@ -178,26 +184,56 @@ class TrainStep(Step):
 
         closes, items = size == self._recipe.policy.accumulate, 1 if count is None else count
         if self._counts_from_loss and count != 0:
-            joins = closes
-            if basis is not None:
-                self._compilation.learn(weighs_on_host=not basis.of_the_loss or len(basis.sizes) > 1)
-                # With another number of rows, the host must see whether a plain divisor has followed them.
-                joins = closes and (count == basis.rows or any(isinstance(size, Tensor) for size in basis.sizes))
+            joins = self._weighs_itself(basis, count) and closes
             result = self._passes.run(batch, weigh, self._health, Closing(mean, None) if joins else None)
         else:
             result = self._passes.run(batch, items, self._health, Closing(mean, items) if closes else None)
         if result.outcome is not None:
             return self._finish(result.loss, result.aux, size, saved, result.outcome)
         added = result.mean()
-        mean = merge(mean, added if closes else added._replace(loss=added.loss.clone()))
+        mean = merge(mean, added if closes else added._replace(loss=added.loss.clone()), self._may_fail_late)
         recorded += () if record is None else (record._replace(items=result.items),)
         window = Window(self._windows_closed, mean, size, result.loss, saved, recorded, basis)
         self._passes.after_backward(window, self._health)
         if closes:
             return self._close_window(window, result.aux, result.routine)
+        return self._leave_open(window, result.aux)
+
+    def _replay_call(self, batch: Batch, count: Count | None) -> StepOutput | None:
+        """`_add` as one CUDA graph. `None` if there is none for this call, and then nothing has run."""
+        earlier, size, policy = self._window, self.pending + 1, self._recipe.policy
+        basis, closes, captured = earlier and earlier.basis, size == policy.accumulate, self._compilation.captured
+        items = None if self._counts_from_loss else 1 if count is None else count
+        if captured is None or is_zero_on_host(1 if count is None else count):
+            return None
+        if items is None and not self._weighs_itself(basis, count):
+            return None
+        saved = [] if earlier is None else earlier.buffers_before
+        if earlier is None and policy.skip_nonfinite and not (closes and self._compilation.is_pure):
+            saved = buffers.snapshot(self._recipe.forward.model)  # or else the graph does it
+        closing = Closing(earlier and earlier.mean, items)
+        result = captured.replay_call(batch, self._passes.owned, self._health, closing, closes)
+        if result is None:
+            return None
+        if result.outcome is not None:
+            return self._finish(result.loss, result.aux, size, saved, result.outcome)
+        basis = basis or (basis_of(batch, count, result.divisors) if items is None else None)
+        window = Window(self._windows_closed, result.mean(), size, result.loss, saved, (), basis)
+        return self._leave_open(window, result.aux)
+
+    def _weighs_itself(self, basis: Basis | None, count: Count | None) -> bool:
+        """Whether a graph may take its loss's divisor for its weight in a window that began with `basis`."""
+        if basis is None:
+            return True
+        on_host = not basis.of_the_loss or len(basis.sizes) > 1
+        self._compilation.learn(weighs_on_host=on_host)
+        # With another number of rows, the host must see whether a plain divisor has followed them.
+        return not on_host and (count == basis.rows or isinstance(basis.sizes[0], Tensor))
+
+    def _leave_open(self, window: Window, aux: Any) -> StepOutput:
         self._window = window
         self._backend.barrier()
-        return StepOutput(result.loss, result.aux, closed_window=False)
+        return StepOutput(window.last_loss, aux, closed_window=False)
 
     def _default_weight(self, first: Basis | None, new: Basis) -> Count:
         if self._ranks is not None and first is None:  # its own earlier batches stand in for the other ranks'

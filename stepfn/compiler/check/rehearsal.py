@@ -25,6 +25,7 @@ FUNCTIONS = re.compile(r"exp2?|log\w*|pow|r?sqrt|sin|cos|tanh?|erf|sigmoid|recip
 LARGEST_DISTURBED = 2**20  # larger tensors get their noise from upstream, and need no copy
 # In units of a dtype's epsilon. Sums in float32 gather many roundings; those of 16-bit numbers are made in float32.
 WIDE_NOISE, NARROW_NOISE = 16.0, 0.4
+TF32_NOISE = NARROW_NOISE * 2**13
 PATTERN = 4099
 
 
@@ -113,7 +114,7 @@ class Rehearsal(ThreadMode):
         if kind == "random" and draws(op, args, kwargs) and _is_from_the_hosts_stream(args, kwargs):
             return self._draw(op, args, kwargs)
         if kind == "sum" and self._strength:
-            args = [self._disturbed(arg, WIDE_NOISE) for arg in args]
+            args = [self._disturbed(arg, TF32_NOISE if _is_in_tf32(op, arg) else WIDE_NOISE) for arg in args]
         result = op(*args, **kwargs)
         if kind == "function" and self._strength and self._can_disturb(result):
             return torch.where(result == result.round(), result, self._disturbed(result, 1.0))
@@ -175,6 +176,15 @@ def _kind(op: Any) -> str | None:
     if op._schema.is_mutable or op.namespace != "aten":
         return None
     return "sum" if SUMS.search(name) else "function" if FUNCTIONS.fullmatch(name) else None
+
+
+def _is_in_tf32(op: Any, operand: Any) -> bool:
+    """By default cuDNN rounds float32 operands to ten bits, or not, as its choice of algorithm has it."""
+    if not (isinstance(operand, Tensor) and operand.is_cuda and operand.dtype == torch.float32):
+        return False
+    cudnn: Any = torch.backends.cudnn
+    settings = {"conv": cudnn.conv, "rnn": cudnn.rnn, "mm": torch.backends.cuda.matmul}
+    return any(part in op.name() and setting.fp32_precision == "tf32" for part, setting in settings.items())
 
 
 @functools.cache

@@ -17,15 +17,15 @@ from ...body.close import Outcome, apply_update
 from ...body.norms import Verdict, clip_
 from ...core.gradients import Gradients
 from ...core.trees import map_leaves
-from ...parts.optimizers import Owned
+from ...parts.optimizers import COUNTERS, Owned
 from ...parts.recipe import Recipe
 from ..bodies import UpdateState
+from ..flat import SAMPLED, miniature, spaced
 from ..programs import Ready, raised
 from ..trace.optimizers import ELEMENTWISE, KERNEL_CHOICES
 from .rehearsal import Parked, Rehearsal
 from .sketches import Sketches, first_fault, readable, sketch, sketches_of
 
-SAMPLED = 2**12
 ROUNDING = 1e-3  # of a change; a bias correction in float32 loses three digits
 
 
@@ -35,11 +35,13 @@ def updated_tensors(params: list[Tensor], states: list[dict[str, Any]]) -> list[
 
 def rehearsed_fault(recipe: Recipe, owned: Owned, ready: Ready, state: UpdateState) -> tuple[str | None, bool]:
     """What is wrong with a program that makes only the update, and whether that was skipped. Nothing is changed."""
-    if ready.program.miniature is not None:
-        state = ready.program.miniature(state)
-    before = Parked.of(_with_gradients(state))
+    before = Parked({})
     try:
-        outcome = ready._replace(call=lambda: ready.call()._replace(state=state)).run()
+        given = state = miniature(state) if ready.program.elementwise else state
+        before = Parked.of(_with_gradients(state))
+        if ready.program.elementwise:  # a fused kernel writes the clipped gradients back
+            given = state._replace(window=map_leaves(lambda tensor: tensor.clone(), state.window))
+        outcome = ready._replace(call=lambda: ready.call()._replace(state=given)).run()
         return update_fault(recipe, owned, state, before, outcome), bool(outcome.skipped)
     except Exception as error:
         return raised(error), False
@@ -83,7 +85,7 @@ def _sample(is_elementwise: bool, tensor: Tensor) -> Tensor:
     """Copies of a whole weight and its moments would raise the peak of memory."""
     if not is_elementwise or tensor.numel() < 2 * SAMPLED:
         return tensor
-    return readable(tensor.detach()).reshape(-1)[:: tensor.numel() // SAMPLED | 1].clone()
+    return spaced(readable(tensor.detach()).reshape(-1))
 
 
 def _reported(outcome: Outcome) -> Sketches:
@@ -117,7 +119,8 @@ def _eager_changes(
     seed: int,
     strength: float,
 ) -> Sketches:
-    param, *held = copies = [tensor.to(grad.device, copy=True) for tensor in old.values()]
+    devices = [grad.device, *("cpu" if key in COUNTERS else grad.device for key in keys)]  # as torch keeps them
+    param, *held = copies = [tensor.to(device, copy=True) for tensor, device in zip(old.values(), devices)]
     if not verdict.skipped:
         param.grad = grad.clone()
         clip_([param.grad], verdict)

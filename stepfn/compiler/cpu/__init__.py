@@ -19,7 +19,7 @@ from .bundles import bundled_kernels, start_preparing, wait_for_kernels
 from .kernels import FastKernels, RecomputedSilu, has_onednn
 from .layouts import use_channels_last
 from .pooling import MaxPooling
-from .tensorwise import miniature, start_update
+from .tensorwise import start_update
 from .update_kernels import Kernels
 from .workspace import Workspace
 
@@ -39,9 +39,6 @@ class TunedInductor(Inductor):
 
     def tensorwise(self, policy: Policy, layout: Layout, state: UpdateState) -> Callable[[], Callable[[Any], Outcome]]:
         return start_update(partial(self._kernels.find, self), policy, layout, state)
-
-    def miniature(self, state: UpdateState) -> UpdateState:
-        return miniature(state)
 
     def _generate(self, functional: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         if has_onednn():

@@ -12,15 +12,13 @@ from torch import Tensor
 from torch._C import _increment_version
 
 from ...body.close import Outcome, apply_update
-from ...body.norms import Policy, Verdict, norm_of
+from ...body.norms import Policy, Verdict
 from ...core.gradients import Gradients
-from ...core.trees import leaves_of, map_leaves
+from ...core.trees import leaves_of
 from ...parts.backend import Compiled, Pending
 from ..bodies import UpdateState
 from ..trace.optimizers import SCHEDULED, Layout
-from .update_kernels import Form, form_of, is_flat
-
-SAMPLED = 2**12
+from .update_kernels import Form, form_of
 
 
 class _Job(NamedTuple):
@@ -69,20 +67,3 @@ def _jobs(layout: Layout, state: UpdateState) -> list[_Job]:
             scalars = {name for name, tensor in held.items() if tensor.shape != param.shape}
             jobs.append(_Job(place, *owners[place], sorted(held, key=scalars.__contains__)))
     return sorted(jobs, key=lambda job: -state.params[job.place].numel())
-
-
-def miniature(state: UpdateState) -> UpdateState:
-    """Copies of evenly spaced elements of each tensor, which the kernels take as they do the whole."""
-    params, grads, states = list(state.params), list(state.window.grads), list(state.states)
-    norm = norm_of([grad for grad in grads if grad is not None]) if state.norm is None else state.norm
-    for place, (param, grad, held) in enumerate(zip(params, grads, states)):
-        if grad is not None:
-            sample = partial(_sample, param.shape if is_flat([param, grad, *held.values()]) else None)
-            params[place], grads[place], states[place] = map_leaves(sample, (param, grad, held))
-    return state._replace(params=params, states=states, window=state.window._replace(grads=grads), norm=norm)
-
-
-def _sample(flat_shape: torch.Size | None, tensor: Tensor) -> Tensor:
-    if tensor.shape != flat_shape:
-        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor.detach())
-    return tensor.detach().as_strided((tensor.numel(),), (1,))[:: tensor.numel() // SAMPLED | 1].clone()

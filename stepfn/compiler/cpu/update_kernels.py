@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from ...parts.backend import Compiled, GraphCompiler, Pending
 from ...parts.plan import UPDATE
 from ...parts.report import Report
+from ..flat import is_flat
 from ..patches import sparing_streams
 from ..programs import Unsettled
 from ..trace.optimizers import Layout, traced_step
@@ -47,13 +48,6 @@ class Kernels:
             with self._report.compiling(UPDATE, None), sparing_streams(), torch.inference_mode(False):
                 self._found[form] = _compile(compiler, form, arguments)
         return self._found[form]
-
-
-def is_flat(tensors: Sequence[Tensor]) -> bool:
-    """Whether a parameter, and all after it that have its shape, lie densely and in the same order."""
-    param = tensors[0]
-    dense = _order(torch.empty_like(param, device="meta"))
-    return param.ndim > 0 and all(_order(tensor) == dense for tensor in tensors if tensor.shape == param.shape)
 
 
 def form_of(group: Layout, names: Sequence[str], arguments: Sequence[Any]) -> Form:
@@ -101,7 +95,3 @@ def _for_any_shape(kernel: Compiled, vectors: int, sample: list[Tensor]) -> Comp
     with contextlib.suppress(AssertionError):  # code that keeps its checks of sizes
         kernel([*sample, sample[0].numel()])
     return kernel if all(map(torch.equal, sample, viewed)) else through_views
-
-
-def _order(tensor: Tensor) -> list[int]:
-    return [stride for stride, size in zip(tensor.stride(), tensor.shape) if size > 1]

@@ -72,6 +72,7 @@ class CapturedGraph:
     validates: bool  # whether there is one more output, which says that its distributions' arguments were valid
     elements: int  # in all of its tensors, as a measure of its work
     rounding: float  # the share of a result that rounding may change without any cancellation
+    floats: list[int]  # the inputs that are Python floats, if they are all that keeps the host at work
 
 
 # Runs a graph on its inputs and returns its outputs.
@@ -229,7 +230,8 @@ def _make_backend(call: _Call) -> Callable[..., Any]:
         returned: Any = copy.graph.output_node().args[0]
         others = [index for index in range(marked, outputs) if returned[index] not in returned[:marked]]
         source = frozenset(node.meta.get("stack_trace") or "" for node in module.graph.nodes)
-        traits = (_is_pure(), validates, _elements(module), _rounding(module))
+        marked_and_returned = module.graph.find_nodes(op="call_function", target=mark)[0], module.graph.output_node()
+        traits = (_is_pure(), validates, _elements(module), _rounding(module), _floats(module, marked_and_returned))
         graph = CapturedGraph(copy, marked, outputs, others, examples, call.cause, source, *traits)
         call.refusal = call.objection(graph) if call.objection else None
         if call.refusal is not None:
@@ -273,6 +275,18 @@ def _rounding(module: fx.GraphModule) -> float:
     values = (node.meta.get("example_value") for node in module.graph.nodes)
     dtypes = {value.dtype for value in values if isinstance(value, Tensor) and value.is_floating_point()}
     return max([LEAST_ROUNDING, *(torch.finfo(dtype).eps for dtype in dtypes if dtype.itemsize > 1)])
+
+
+def _floats(module: fx.GraphModule, ends: Sequence[fx.Node]) -> list[int]:
+    """Dynamo passes each as a tensor on the host, which the graph only reads with `item`."""
+    values = {node: node.meta.get("example_value") for node in module.graph.nodes}
+    on_host = [node for node, value in values.items() if isinstance(value, Tensor) and value.is_cpu]
+    only_read = all(node.op == "placeholder" and all(user.target == "item" for user in node.users) for node in on_host)
+    returned = any(
+        isinstance(values[node], torch.SymFloat | torch.SymBool) for end in ends for node in end.all_input_nodes
+    )
+    inputs = list(module.graph.find_nodes(op="placeholder"))
+    return [inputs.index(node) for node in on_host] if only_read and not returned else []
 
 
 def _with_marked_first(module: fx.GraphModule) -> tuple[fx.GraphModule, int, int, bool]:

@@ -48,14 +48,14 @@ class LossGraphs:
         if sys.version_info[:3] == (3, 13, 0):
             planner.decline(LOSS, "on Python 3.13.0 Dynamo misses changes to a module; upgrade to 3.13.1 or later")
 
-    def run(self, batch: Batch, execute: Execute) -> Traced | None:
+    def run(self, batch: Batch, execute: Execute, may_capture: bool = True) -> Traced | None:
         """Run the loss through a captured graph. `None` leaves it to the caller, and then nothing has run."""
         self._unconfirmed = None
         if _is_watched():
             return None
         traced = self._frontend.run_cached((self._forward, *batch), execute) if self._captures else None
         if traced is None:
-            return None if self.gave_up else self._on_miss(batch, execute)
+            return None if self.gave_up or not may_capture else self._on_miss(batch, execute)
         self._hits += 1
         return Traced(*traced)
 

@@ -52,13 +52,11 @@ class Scalars(TorchDispatchMode):
         expression = number.node.expr
         if expression in self._tensors:
             return self._tensors[expression]
-        known = {
-            symbol: self._tensors[symbol]
-            if symbol in self._tensors
-            else torch.scalar_tensor(self._integers[symbol], dtype=torch.int64)
-            for symbol in expression.free_symbols
-        }
-        tensor: Tensor = sympy_interp(_Float64Arithmetic, known, expression)
+        known = {symbol: self._tensors[symbol] for symbol in expression.free_symbols & self._tensors.keys()}
+        device = next((tensor.device for tensor in known.values() if tensor.is_cuda), None)
+        for symbol in expression.free_symbols - known.keys():
+            known[symbol] = torch.scalar_tensor(self._integers[symbol], dtype=torch.int64, device=device)
+        tensor: Tensor = sympy_interp(_Float64Arithmetic(device), known, expression)
         return tensor
 
     def was_read(self, value: Any) -> bool:
@@ -69,7 +67,7 @@ class Scalars(TorchDispatchMode):
         if name in FACTORIES:
             (value,) = (arg for arg in args if self.was_read(arg))
             zeros = op(*(0.0 if arg is value else arg for arg in args), **kwargs)
-            return zeros.copy_(self.as_tensor(value))
+            return _filled(zeros, self.as_tensor(value))
         if name.rstrip("_") in TAKE_TENSORS and "out" not in kwargs:
             return self.pointwise(name, args, kwargs)
         if op not in decomposition_table:
@@ -112,10 +110,12 @@ class BeforeAutograd(TorchFunctionMode):
 
 
 class _Float64Arithmetic(TensorReferenceAnalysis):
-    @staticmethod
-    def constant(value: Any, dtype: torch.dtype) -> Tensor:
+    def __init__(self, device: torch.device | None) -> None:
+        self._device = device
+
+    def constant(self, value: Any, dtype: torch.dtype) -> Tensor:  # type: ignore[override]
         number = float(value) if dtype.is_floating_point else bool(value) if dtype == torch.bool else int(value)
-        return torch.scalar_tensor(number, dtype=dtype)
+        return torch.scalar_tensor(number, dtype=dtype, device=self._device)
 
 
 def _result_dtype(name: str, tensors: list[Tensor]) -> torch.dtype:
@@ -141,8 +141,13 @@ def _apply(name: str, operands: Any, options: Any) -> Any:
     if name == "masked_fill":
         return torch.where(operands[1], operands[2], operands[0])
     if name == "fill":
-        return torch.empty_like(operands[0]).copy_(operands[1])
+        return _filled(torch.zeros_like(operands[0]), operands[1])
     return getattr(aten, name)(*operands, **options)
+
+
+def _filled(zeros: Tensor, value: Tensor) -> Tensor:
+    """A kernel takes a scalar from the host as an argument, where a copy would wait for the device."""
+    return zeros.copy_(value) if zeros.device == value.device else zeros.add_(value.to(zeros.dtype))
 
 
 def drop_scalar_reads(module: fx.GraphModule) -> None:

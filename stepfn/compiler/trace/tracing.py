@@ -1,7 +1,8 @@
 """Tracing a function of tensors, backward and in-place updates included, into one graph of ATen operations."""
 
 import collections
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import optree
@@ -21,6 +22,8 @@ from .stand_ins import StandIns
 
 # In a traced module's `meta`: the outputs that no user gets, and whose memory the next run may reuse.
 PRIVATE = "private_outputs"
+# Their CUDA kernels wait for a result on the host.
+READING = re.compile("ctc_loss|linalg_(check_errors|eig|svd)|_local_scalar_dense|assert_scalar")
 
 
 class Call(NamedTuple):
@@ -52,6 +55,7 @@ class Effects(NamedTuple):
     changed: Sequence[int] = ()
     edited: Sequence[int] = ()  # of those, by the forward pass
     draws: bool = False
+    on_host: str | None = None  # an operation that a CUDA graph would not repeat
 
 
 class _Observer(Rewrite):
@@ -104,7 +108,7 @@ def trace(
         scalars = Scalars(stand_ins.integers)
         with Rewriting((observer, *rewrites)), scalars, BeforeAutograd(scalars):
             result = call.body(fakes[: len(inputs)], *fake_state)
-            outputs, assemble = _flatten_result(result, fakes, scalars)
+            outputs, assemble = flatten_result(result, fakes, scalars.as_tensor)
         hidden = set(map(id, getattr(result, "private", ())))
         layouts.extend([assemble, {index for index, output in enumerate(outputs) if id(output) in hidden}])
         return [*outputs, *(tensor for rewrite in rewrites for tensor in rewrite.keep_alive())]
@@ -116,7 +120,29 @@ def trace(
     module.meta[PRIVATE] = layouts[1]
     written = [index for index in used if isinstance(fakes[index], Tensor) and fakes[index]._version]
     _refuse_shared_memory([*inputs, *state], written)
-    return Trace(module, arguments, used, written, observer.effects(fakes), layouts[0], stand_ins.size_guard)
+    effects = observer.effects(fakes)._replace(on_host=next(map(str, _host_operations(module)), None))
+    return Trace(module, arguments, used, written, effects, layouts[0], stand_ins.size_guard)
+
+
+def _host_operations(module: fx.GraphModule) -> Iterator[Any]:
+    """Those that read from the device, work on another one, or may run any Python."""
+    values = {node: node.meta.get("val") for node in module.graph.nodes}
+    on_gpu = any(isinstance(value, Tensor) and not value.is_cpu for value in values.values())
+    for node, value in values.items():
+        op = node.target
+        if isinstance(op, torch._ops.HigherOrderOperator):
+            yield from () if re.search("triton|flex_attention", op.name()) else [op]
+        elif isinstance(op, torch._ops.OpOverload):
+            is_apart = on_gpu and isinstance(value, Tensor) and value.is_cpu
+            is_apart = is_apart and (value.ndim or node.all_input_nodes or draws(op, node.args, node.kwargs))  # type: ignore[union-attr]
+            reads = node.meta.get("unbacked_bindings") or READING.search(op.name())
+            if (is_apart and not _is_constant(node)) or reads or op.namespace not in ("aten", "prim", "prims"):
+                yield op
+
+
+def _is_constant(node: fx.Node) -> bool:
+    """A number written as a tensor, which the compiler puts into its kernels."""
+    return node.target is torch.ops.aten.lift_fresh_copy.default and not node.meta["val"].ndim
 
 
 class Rewriting(TorchDispatchMode):
@@ -136,7 +162,7 @@ class Rewriting(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def _flatten_result(result: Any, fakes: list[Any], scalars: Scalars) -> tuple[list[Any], Any]:
+def flatten_result(result: Any, fakes: list[Any], as_tensor: Any = None) -> tuple[list[Any], Any]:
     """The graph's outputs, and a function that rebuilds `result` from them and from the real arguments."""
     leaves, structure = optree.tree_flatten(result)
     outputs: list[Any] = []
@@ -154,7 +180,7 @@ def _flatten_result(result: Any, fakes: list[Any], scalars: Scalars) -> tuple[li
         places[id(leaf)] = ("outputs", len(outputs))
         if isinstance(leaf, (torch.SymFloat, torch.SymBool)):
             numbers.append(len(outputs))
-            leaf = scalars.as_tensor(leaf)
+            leaf = as_tensor(leaf)
         if not isinstance(leaf, (Tensor, torch.SymInt)):
             raise NotImplementedError(f"a graph cannot return a {type(leaf).__name__}")
         outputs.append(leaf)
