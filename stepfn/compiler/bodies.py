@@ -86,7 +86,7 @@ class Made(NamedTuple):
 def forward_only(module: fx.GraphModule, counted: bool, inputs: list[Any]) -> Made:
     with watching(counted) as divisors_of:
         outputs = module(*inputs)
-    return Made(_handed_out(outputs, inputs), divisors=divisors_of(outputs[0]))
+    return Made(handed_out(outputs, inputs), divisors=divisors_of(outputs[0]))
 
 
 def forward_backward(
@@ -179,7 +179,7 @@ def _differentiate(
     trained = [param for param in trained if param.requires_grad]
     if not (trained and loss.requires_grad):
         raise NotYet("the loss has no gradient")
-    handed_out = _handed_out(outputs, inputs)
+    results = handed_out(outputs, inputs)
     found = torch.autograd.grad(loss if scale is None else loss * scale, trained, allow_unused=True)
     if any(grad is not None and grad.is_sparse for grad in found):
         raise NotImplementedError(SPARSE)
@@ -189,7 +189,7 @@ def _differentiate(
     }
     if not grads:
         raise NotYet("the loss has no gradient")
-    return handed_out, grads, divisors_of(loss)
+    return results, grads, divisors_of(loss)
 
 
 def _cloned(grads: Gradients, params: list[Tensor]) -> list[Tensor | None]:
@@ -200,7 +200,7 @@ def _copies(inputs: list[Any]) -> list[Any]:
     return [value.clone() if isinstance(value, Tensor) and not value.requires_grad else value for value in inputs]
 
 
-def _handed_out(outputs: Sequence[Any], inputs: list[Any]) -> list[Any]:
+def handed_out(outputs: Sequence[Any], inputs: list[Any]) -> list[Any]:
     """Copies, so that no output is a view of a weight. The compiler drops the ones that are not needed."""
     given = set(map(id, inputs))
     copies = {id(value): value.detach().clone() for value in outputs if isinstance(value, Tensor)}

@@ -1,5 +1,6 @@
 """Running a call's loss as the plan says. Whatever declines has changed nothing."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from ..core.counts import is_zero_on_host
 from ..core.errors import is_out_of_memory
 from ..core.trees import detached
 from ..parts.backend import Backend, Compilers
-from ..parts.losses import Forward
+from ..parts.losses import Forward, without_users_compile
 from ..parts.optimizers import Owned
 from ..parts.plan import FORWARD, GRADIENT, REPLAY, RULE, WHOLE_STEP, Planner
 from ..parts.recipe import Closing, Pass
@@ -25,8 +26,9 @@ from .check.passes import PassCheck, Training, Trial
 from .cuda.calls import Calls, Request
 from .cuda.recordings import Job, Recordings
 from .dynamo.frontend import CapturedGraph
-from .dynamo.graphs import LossGraphs, Traced
+from .dynamo.graphs import GUARDS_WORK, LossGraphs, Traced, is_watched
 from .dynamo.rules import CapturedRule, RuleGraphs
+from .modules.regions import Regions
 from .programs import Programs, Ready, raised
 from .trace.tracing import Call
 from .updates import Updates
@@ -48,6 +50,7 @@ class Captured:
         self._forward = forward
         self._backend = backend
         self._graphs = LossGraphs(forward, planner)
+        self._regions = Regions(forward.model, backend, compilers, planner)
         self._compilers = compilers
         self._planner = planner
         self._updates = updates
@@ -64,7 +67,15 @@ class Captured:
         self._graphs.confirm_failure()
         if self._suspect is not None:
             self._planner.reject(*self._suspect)
-        return self._graphs.gave_up or self._planner.plan.loss == "eager"
+        return self._graphs.gave_up or not self._planner.plan.is_captured
+
+    def around_python(self, batch: Batch) -> contextlib.AbstractContextManager[None]:
+        """Around a call that is left to the eager path. If all calls will be, the model's modules are compiled."""
+        planner, graphs = self._planner, self._graphs
+        if planner.plan.is_captured and not graphs.has_failed:
+            return without_users_compile(self._forward)
+        suits = GUARDS_WORK and self._backend.device.type != "xla" and not (planner.distrusts_loss or is_watched())
+        return self._regions.serving(not graphs.is_a_one_off(batch)) if suits else contextlib.nullcontext()
 
     def evaluate(self, batch: Batch) -> Pass | None:
         return self._run_loss(batch, self._find_forward, None)
@@ -126,7 +137,8 @@ class Captured:
 
     def _check(self, trial: Trial, batch: Batch, training: Training | None) -> Pass | None:
         check = PassCheck(trial, self._forward, self._backend, batch, training)
-        finding = check.run()
+        with without_users_compile(self._forward):
+            finding = check.run()
         if finding.fault and finding.result is None:  # the batch may be to blame
             self._suspect = finding.part, finding.fault
         elif finding.fault:
@@ -196,7 +208,7 @@ class Captured:
             planner.decline(GRADIENT, reason)
         obstructed = bool(reason) or GRADIENT in programs.failed
         planner.learn(elements=graph.elements, pure=graph.pure, validates=graph.validates, obstructed=obstructed)
-        if planner.plan.loss == "eager":
+        if not planner.plan.is_captured:
             return None
         if first and planner.plan.update == "tensorwise":
             updates.start_tensorwise(owned, health)

@@ -1,14 +1,20 @@
 """An elementwise update sees each tensor as a vector, so a few elements of each can stand for the whole."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ..body.norms import norm_of
 from ..core.trees import map_leaves
+from ..parts.backend import Compiled, GraphCompiler, Pending
 from .bodies import UpdateState
+from .trace.tracing import Call, trace
 
 SAMPLED = 2**12
 
@@ -18,6 +24,31 @@ def is_flat(tensors: Sequence[Tensor]) -> bool:
     param = tensors[0]
     dense = _order(torch.empty_like(param, device="meta"))
     return param.ndim > 0 and all(_order(tensor) == dense for tensor in tensors if tensor.shape == param.shape)
+
+
+def start_kernel(
+    compiler: GraphCompiler,
+    body: Callable[[list[Any]], Any],
+    tensors: Sequence[Tensor],
+    vectors: Sequence[int],
+    length: int,
+) -> Pending:
+    """`body` of the tensors and then the length, compiled with those at `vectors` as vectors of any one length."""
+    length = max(length, 2)  # 0 or 1 would become a constant
+    values: list[Any] = [item.new_empty(length) if at in vectors else item.detach() for at, item in enumerate(tensors)]
+    values, examples = [*values, length], [*values, length]
+    if vectors:
+        vector = FakeTensorMode(shape_env=ShapeEnv()).from_tensor(values[vectors[0]], static_shapes=False)
+        examples = [vector if at in vectors else item for at, item in enumerate(values[:-1])] + [vector.shape[0]]
+    with torch.no_grad():
+        traced = trace(Call(body, ()), values, examples, [], compiler.rewrites())
+    pending = compiler.compile(traced.module, traced.arguments, values)
+
+    def with_results(kernel: Compiled) -> Compiled:
+        return lambda values: traced.assemble(list(kernel(list(values))), values)
+
+    returns = bool(traced.module.graph.output_node().args[0])
+    return functools.cache(lambda: with_results(pending()) if returns else pending())
 
 
 def miniature(state: UpdateState) -> UpdateState:

@@ -30,6 +30,7 @@ SETTINGS = {
     "fallback_random": True,  # a rule may replay, compiled, a pass that first ran eagerly
     "reorder_for_locality": False,  # it puts off the gradients until the end, and so keeps what they are made from
     "triton.cudagraphs": False,
+    "triton.autotune_pointwise": False,  # it builds up to seven forms of the kernel that lays out each gradient
     "freezing": False,
 }
 

@@ -162,7 +162,7 @@ def _bind(traced: Trace, compiled: Compiled) -> Run:
         if written:  # so that autograd notices, as it does after an eager update
             _increment_version([values[index] for index in written])
         if shared is None:
-            shared = _sharing_memory(outputs, values)
+            shared = sharing_memory(outputs, values)
         for index in shared:
             outputs[index] = outputs[index].detach().clone()
         return assemble(outputs, values)
@@ -170,7 +170,7 @@ def _bind(traced: Trace, compiled: Compiled) -> Run:
     return run
 
 
-def _sharing_memory(outputs: list[Any], values: list[Any]) -> list[int]:
+def sharing_memory(outputs: list[Any], values: list[Any]) -> list[int]:
     """Outputs that the compiler has merged with an input or with each other, such as two equal gradients."""
     seen = {memory_of(value) for value in values if isinstance(value, Tensor)}
     shared = []

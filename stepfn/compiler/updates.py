@@ -18,17 +18,20 @@ from ..core.errors import is_out_of_memory
 from ..core.shards import local_part
 from ..core.trees import map_leaves
 from ..parts.backend import Compilers, GraphCompiler
-from ..parts.optimizers import Owned
+from ..parts.optimizers import Owned, step_each
 from ..parts.plan import UPDATE, Planner
 from ..parts.recipe import Recipe
 from ..parts.replicas import Replicas
 from . import bodies
 from .bodies import FlatMean, UpdateState
 from .check import next_check
+from .check.foreign import foreign_fault
 from .check.updates import rehearsed_fault
 from .cuda import fused
+from .foreign.program import ForeignUpdates, State
+from .foreign.tracing import MoreVary
 from .programs import Program, Programs, Ready, raised
-from .trace.optimizers import ELEMENTWISE, Described, Describer, obstacle
+from .trace.optimizers import ELEMENTWISE, TRACEABLE, Described, Describer, obstacle
 from .trace.tracing import Call, NotYet
 
 RANKS_DIFFER = "the ranks cannot all compile it in the same way"
@@ -42,9 +45,11 @@ class Updates(Programs):
         self._replicas = replicas
         self._runs = 0
         self._sharded = replicas is not None and replicas.sharded
-        self._trait = "elementwise" if ELEMENTWISE.issuperset(map(type, recipe.optimizers)) else "traceable"
+        kinds = set(map(type, recipe.optimizers))
+        self._trait = "elementwise" if kinds <= ELEMENTWISE else "traceable" if kinds <= TRACEABLE else "foreign"
         if planner.facts.in_bulk and all(map(fused.has_a_kernel, recipe.optimizers)):
             self._trait = "fusable"
+        self._foreign = ForeignUpdates(recipe.optimizers, recipe.policy, planner.report)
         planner.learn(compiles_update=True)
 
     def read_optimizers(self, owned: Owned) -> None:
@@ -54,7 +59,7 @@ class Updates(Programs):
             if self.recipe.passes_closure:
                 trait = "closure"
                 planner.report.decline(UPDATE, f"{type(optimizer).__name__} is given a closure")
-            elif reason := obstacle(optimizer, self._sharded):
+            elif reason := obstacle(optimizer, self._sharded, self._compilers.plain.device.type == "cpu"):
                 trait = "opaque"
                 planner.report.decline(UPDATE, reason)
         planner.learn(optimizer=trait, tensors=len(owned.params))
@@ -69,20 +74,38 @@ class Updates(Programs):
         if self._replicas is not None and self._replicas.agreed_route != route:
             self._planner.report.decline(UPDATE, RANKS_DIFFER)
             return None
-        key, tensors, call = self._request(self.describe(), mean, owned, health, tainted)
-        ready, state = self.find(UPDATE, key, (), tensors, call), UpdateState(*call().state)
+        if self._planner.plan.update == "pieces":
+            ready = self._find_pieces(mean, owned, health, tainted)
+        else:
+            key, tensors, call = self._request(self.describe(), mean, owned, health, tainted)
+            ready = self.find(UPDATE, key, (), tensors, call)
         self._runs += 1
-        if ready is None or (ready.program.due <= self._clock() and not self._passes(ready, owned, state)):
+        if ready is None or (ready.program.due <= self._clock() and not self._passes(ready, owned)):
             return None
         try:
             outcome: Outcome = ready.run()
         except Exception as error:
-            # Memory may run out halfway, and other ranks have not stepped down.
-            if self._replicas is not None or is_out_of_memory(error):
+            # Memory may run out halfway, as a piece may fail, and other ranks have not stepped down.
+            if self._replicas is not None or is_out_of_memory(error) or self._planner.plan.update == "pieces":
                 raise
             self._planner.reject(UPDATE, raised(error))
             return None
         return outcome
+
+    def _find_pieces(self, mean: Mean, owned: Owned, health: Health, tainted: Tensor | None) -> Ready | None:
+        try:
+            contents, reading = self._foreign.read(owned)
+        except NotImplementedError as error:
+            self._planner.decline(UPDATE, str(error))
+            return None
+        window = self.flat(mean, owned, weighted=False)
+        tensors = [*owned.params, *reading.tensors, *window.tensors()]
+        call = partial(Call, step_each, State(contents, reading, health, window, tainted))
+        key = (contents.outline, window.key(), len(set(map(id, reading.tensors))))
+        try:
+            return self.find(UPDATE, key, reading.numbers, tensors, call)
+        except MoreVary:
+            return self._find_pieces(mean, owned, health, tainted)
 
     def proven(self, *arguments: Any) -> Ready:
         """The update for the arguments of `_request`, provided that it is built and not due for a check."""
@@ -109,10 +132,14 @@ class Updates(Programs):
         """Ranks must check together, and one of them may have made a call that raised."""
         return self._planner.calls if self._replicas is None else self._runs
 
-    def _passes(self, ready: Ready, owned: Owned, state: UpdateState) -> bool:
+    def _passes(self, ready: Ready, owned: Owned) -> bool:
         if not self._planner.facts.compiles_loss:  # an eager step on XLA, which only traces its update
             return True
-        fault, skipped = rehearsed_fault(self.recipe, owned, ready, state)
+        state = ready.call().state
+        if isinstance(state, State):
+            fault, skipped = foreign_fault(self.recipe.policy, owned, ready, state)
+        else:
+            fault, skipped = rehearsed_fault(self.recipe, owned, ready, UpdateState(*state))
         if self._replicas is not None and not self._replicas.all_have(bool(fault), self._compilers.plain.device):
             fault = fault or "another rank's update differs from the eager one"
         if fault:
@@ -155,6 +182,8 @@ class Updates(Programs):
         self, compiler: GraphCompiler, part: str, inputs: Sequence[Any], state: list[Tensor], call: Call
     ) -> Program:
         tuned = self._compilers.tuned
+        if isinstance(call.state, State):
+            return self._foreign.compile(compiler, call.state)
         if self._planner.plan.update == "fused" and fused.suits(self.recipe.optimizers, call.state):
             build = partial(super()._compile, compiler, part, inputs)
             return fused.program(build, self.recipe, self.describe().layout, call.state)

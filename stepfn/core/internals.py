@@ -9,7 +9,7 @@ from typing import Any, Callable, Dict, Iterable, Iterator, Optional, Sequence, 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode, _push_mode
 
 Slots = Dict[str, Optional[Tensor]]
 Mode = TypeVar("Mode", bound="ThreadMode")
@@ -39,6 +39,24 @@ class ThreadMode(TorchDispatchMode):
 
     def __exit__(self, *exception: object) -> None:
         _pop_mode()
+
+
+@contextlib.contextmanager
+def without_own_modes() -> Iterator[None]:
+    """Dynamo does not capture under a mode."""
+    mode = _pop_mode() if isinstance(_get_current_dispatch_mode(), ThreadMode) else None
+    try:
+        yield
+    finally:
+        if mode is not None:
+            _push_mode(mode)
+
+
+def is_compiled(item: Any) -> bool:
+    """Whether the user has given this module or function to `torch.compile`."""
+    if not isinstance(item, nn.Module):
+        return hasattr(item, "_torchdynamo_orig_callable")
+    return COMPILED_CHILD in item._modules or vars(item).get("_compiled_call_impl") is not None
 
 
 def argument_names(op: Any) -> list[str]:

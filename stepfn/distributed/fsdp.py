@@ -17,6 +17,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from ..body.mean import Mean, at_least_float32, share, weighted
 from ..core.counts import Count
+from ..core.devices import upload
 from ..core.errors import StepError
 from ..core.gradients import backward_into, leaves_behind, shielded, take_gradients
 from ..parts.replicas import Place, Replicas
@@ -27,7 +28,7 @@ SUMMED = 4  # the most scalars in one sum
 
 class Shards(Replicas):
     why_split = "FSDP runs forward and backward through its own hooks"
-    loss_obstacle = "FSDP gathers the weights in Python hooks; `torch.compile` each block before `fully_shard`"
+    loss_obstacle = "FSDP gathers the weights in Python hooks, between which each block is compiled"
     sharded = True
 
     def __init__(self, modules: list[Any]) -> None:
@@ -61,7 +62,9 @@ class Shards(Replicas):
         self.rest()
 
     def sum_(self, tensors: list[Tensor]) -> None:
-        for tensor, total in zip(tensors, self._sum(tensors, training=False)):
+        sums = self._sum(tensors, [], training=False)
+        self._check_kind(sums[-1].item(), training=False)
+        for tensor, total in zip(tensors, sums):
             tensor.copy_(total)
 
     def average_(self, params: list[Tensor]) -> None:
@@ -71,17 +74,24 @@ class Shards(Replicas):
         return mean
 
     def differentiate(self, loss: Tensor, items: Count, params: list[Tensor], scale: Tensor | None) -> Mean:
-        items, value = float(items), at_least_float32(loss.detach())
+        value = at_least_float32(loss.detach())
         mine = weighted(value.double(), items)
-        sums = self._sum([mine, *mine.new_tensor([items, *self.votes()])], training=True)
-        total_loss, (total, votes, squares) = sums[0], sums[1:].tolist()
-        self.count_votes(votes, squares, all_count=True)
+        sums = self._sum([mine, torch.zeros_like(mine) + items], self.votes(), training=True)
+        total_loss, total = sums[0], sums[1].float()
+        if sums.is_cpu or self.route != self.agreed_route:  # reading would wait for an accelerator
+            _, counted, votes, squares, kind = sums.tolist()
+            self._check_kind(kind, training=True)
+            self.count_votes(votes, squares, all_count=sums.is_cpu)
+            total = counted if sums.is_cpu else total
         weight = share(items * self.size, total)
-        # A rank with nothing to add still takes part, and its gradient may be NaN even at a weight of 0.
-        gathered = [] if items else [getattr(entry, "_unsharded_param", None) for entry in _entries(self._modules)]
-        hooks = [
-            param.register_hook(torch.zeros_like) for param in gathered if param is not None and param.requires_grad
-        ]
+
+        def unless_empty(grad: Tensor) -> Tensor:
+            """A rank with nothing to add still takes part, and its gradient may be NaN even at a weight of 0."""
+            return grad.masked_fill(items <= 0, 0) if isinstance(items, Tensor) else torch.zeros_like(grad)
+
+        may_be_empty = isinstance(items, Tensor) or not items
+        gathered = [getattr(entry, "_unsharded_param", None) for entry in _entries(self._modules) if may_be_empty]
+        hooks = [param.register_hook(unless_empty) for param in gathered if param is not None and param.requires_grad]
         try:
             self.backward(loss * (weight if scale is None else weight * scale), params)
         finally:
@@ -109,16 +119,20 @@ class Shards(Replicas):
                 "`set_requires_all_reduce(False)`, and compute the loss from what the model returns."
             )
 
-    def _sum(self, scalars: list[Tensor], training: bool) -> Tensor:
+    def _sum(self, scalars: list[Tensor], notes: list[float], training: bool) -> Tensor:
+        """The sums of the scalars and of the notes, and last the number of ranks that are training."""
         # With gloo, an all-reduce cannot be mistaken for a peer's all-gather of weights.
-        padding = [0] * (SUMMED - len(scalars))  # so that it does not abort on meeting one of another kind either
-        values = torch.stack([*scalars, *scalars[0].new_tensor([*padding, training])]).double()
+        padding = [0] * (SUMMED - len(scalars) - len(notes))  # so that it does not abort on meeting another kind either
+        numbers = torch.tensor([*notes, *padding, training], dtype=torch.float64, device="cpu")
+        values = torch.cat([torch.stack(scalars).double(), upload(numbers, scalars[0].device)])
         with in_step():
             for group in self._groups:
                 dist.all_reduce(values, group=group)
-        if values[-1] != training * self.size:
+        return values
+
+    def _check_kind(self, ranks_training: float, training: bool) -> None:
+        if ranks_training != training * self.size:
             raise out_of_step("some are training while others are in mean_loss")
-        return values[: len(scalars)]
 
     def _abandon_pass(self) -> None:
         """Undo what FSDP remembers of a forward or backward pass that raised."""

@@ -1,4 +1,4 @@
-"""Optimizers whose `step` takes a closure: LBFGS, SAM wrappers, and most third-party ones."""
+"""Optimizers whose `step` takes a closure: LBFGS, SAM wrappers, and others that may call it again."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from ..core import internals
 from ..core.errors import StepError
 from ..core.gradients import Gradients, lent, take_gradients
 from .optimizers import inner_optimizers
+from .prologues import only_reads_its_closure, takes_a_closure
 
 BY_HAND = "Use make_manual_step, which leaves the order of passes to you."
 
@@ -128,8 +129,7 @@ def wants_closure(optimizers: Sequence[Optimizer], has_rule: bool) -> bool:
     for optimizer in optimizers:
         _check_drivable(optimizer, alone=len(optimizers) == 1, has_rule=has_rule)
     optimizer = optimizers[0]
-    ordinary = inspect.unwrap(type(optimizer).step).__module__.startswith("torch.optim.")
-    may_need = not ordinary and "closure" in _step_parameters(optimizer) and len(optimizers) == 1
+    may_need = len(optimizers) == 1 and takes_a_closure(type(optimizer)) and not only_reads_its_closure(optimizer)
     return needs_closure(optimizer) or may_need
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import warnings
-from typing import Any, Callable, Literal, Mapping
+from typing import Any, Callable, ContextManager, Literal, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -39,6 +40,13 @@ class Forward:
         if self.loss_fn is None:
             return self.model(*args, **kwargs)
         return self.loss_fn(self.model, *args, **kwargs)
+
+
+def without_users_compile(forward: Forward) -> ContextManager[Any]:
+    """The step's own graph takes in what the user has compiled, which so need not be compiled for a few eager calls."""
+    is_compiled = any(map(internals.is_compiled, (forward.loss_fn, *internals.submodules(forward.model))))
+    can_switch = is_compiled and torch.__version__ >= (2, 9)  # type: ignore[operator]
+    return torch.compiler.set_stance("force_eager") if can_switch else contextlib.nullcontext()
 
 
 def check_model_and_loss(model: object, loss_fn: object) -> None:

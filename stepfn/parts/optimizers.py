@@ -14,6 +14,7 @@ from ..body.norms import Verdict, clip_
 from ..core import internals
 from ..core.errors import StepError, bad_argument, one_or_many
 from ..core.gradients import Gradients, lent
+from .prologues import only_reads_its_closure
 from .replicas import Replicas
 
 COUNTERS = ("step", "mu_product")
@@ -93,14 +94,22 @@ def inner_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
     return {name: value for name, value in vars(optimizer).items() if isinstance(value, Optimizer)}
 
 
-def step_eagerly(optimizers: Sequence[Optimizer], grads: Gradients, verdict: Verdict) -> None:
+def step_eagerly(optimizers: Sequence[Optimizer], loss: Tensor, grads: Gradients, verdict: Verdict) -> None:
     if not verdict.skipped:
         clip_(grads.values(), verdict)
         with lent(grads, list(grads)):
-            for optimizer in optimizers:
-                if verdict.norm.device.type in ("cuda", "mps"):
-                    _take_back_counters(optimizer)
-                optimizer.step()
+            for optimizer in optimizers if loss.device.type in ("cuda", "mps") else ():
+                _take_back_counters(optimizer)
+            step_each(optimizers, loss)
+
+
+def step_each(optimizers: Sequence[Optimizer], loss: Tensor) -> None:
+    """Some, such as those with Polyak's step size, want the loss from a closure."""
+    for optimizer in optimizers:
+        if only_reads_its_closure(optimizer):
+            optimizer.step(loss.clone)  # type: ignore[arg-type]
+        else:
+            optimizer.step()
 
 
 def _take_back_counters(optimizer: Optimizer) -> None:

@@ -10,7 +10,7 @@ from .report import Report
 
 # The parts that can be declined, in the user's words.
 STEP = "the step"
-LOSS = "the loss"
+LOSS = "the loss as one graph"
 WHOLE_STEP = "the whole step (forward, backward and update)"
 GRADIENT = "forward and backward"
 FORWARD = "the forward pass"
@@ -28,15 +28,21 @@ FEW_ELEMENTS = 2**21
 class Plan(NamedTuple):
     """A one-off, such as a rare shape or the first update, runs eagerly and leaves this alone."""
 
-    loss: Literal["eager", "graph", "replay"]
-    update: Literal["eager", "closure", "graph", "tensorwise", "fused"] | None
+    loss: Literal["eager", "modules", "graph", "replay"]
+    update: Literal["eager", "closure", "graph", "tensorwise", "fused", "pieces"] | None
     joined: bool  # the last backward and `close_window` are one graph
     tuned: bool  # `compiler/cpu`, the first thing that a failure drops
 
     @property
+    def is_captured(self) -> bool:
+        return self.loss in ("graph", "replay")
+
+    @property
     def update_route(self) -> int:
         """A number on which ranks must agree, or rounding drives their weights apart. 0 is eager."""
-        return {"graph": 1 + self.tuned, "tensorwise": 3, "fused": 4}.get(self.update or "", 0)
+        return {"graph": 1 + self.tuned, "tensorwise": 3, "fused": 4, "pieces": 5 + self.tuned}.get(
+            self.update or "", 0
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +52,7 @@ class Facts:
     tunable: bool = False
     in_bulk: bool = False  # the device is one for `core/bulk.py`
     records: bool = False
-    optimizer: Literal["closure", "opaque", "traceable", "elementwise", "fusable"] | None = None
+    optimizer: Literal["closure", "opaque", "foreign", "traceable", "elementwise", "fusable"] | None = None
     retuned: bool = False  # a setting that a fused kernel takes as a number changes at every update
     tensors: int = 0  # that the optimizers own
     gradient_hooks: bool = False
@@ -54,6 +60,7 @@ class Facts:
     accumulates: bool = False
     counted: bool = False  # a micro-batch's weight is read from its loss
     weighs_on_host: bool = False
+    in_modules: bool = False  # a module has been compiled on its own
     ranks: str | None = None  # what they do between backward and the update
     weights: int = 0  # known only with ranks, whose graphs may differ in size
     # Of the latest loss graph:
@@ -68,11 +75,15 @@ def choose(facts: Facts, declined: Collection[str]) -> Plan:
     tuned = facts.tunable and TUNING not in declined
     eager = not facts.compiles_loss or LOSS in declined or facts.obstructed
     replays = facts.records and REPLAY not in declined
-    plan = Plan("eager" if eager else "replay" if replays else "graph", "graph", joined=False, tuned=tuned)
+    plan = Plan("replay" if replays else "graph", "graph", joined=False, tuned=tuned)
+    if eager:
+        plan = plan._replace(loss="modules" if facts.in_modules else "eager")
     if facts.optimizer is None or facts.optimizer == "closure":
         return plan._replace(update=facts.optimizer)
     if not facts.compiles_update or facts.optimizer == "opaque" or UPDATE in declined:
         return plan._replace(update="eager")
+    if facts.optimizer == "foreign" or (facts.optimizer == "traceable" and _is_large(facts)):
+        return plan._replace(update="pieces")
     if tuned and facts.optimizer == "elementwise" and _is_large(facts):
         return plan._replace(update="tensorwise")
     if facts.optimizer == "fusable" and FUSED not in declined:
@@ -88,6 +99,7 @@ def why_apart(facts: Facts) -> str | None:
         (facts.ranks, facts.ranks),
         (facts.gradient_hooks, "hooks see the gradients in between"),
         (facts.optimizer == "closure", "the optimizer is given a closure"),
+        (facts.optimizer == "foreign", "the optimizer does some of its arithmetic in Python"),
         (facts.rule and facts.accumulates, "the rule replays the window one micro-batch at a time"),
         (facts.weighs_on_host, "the loss is not one mean, so its count is worked out in between"),
         (_is_large(facts), "that compiles sooner for a model of this size"),
@@ -111,6 +123,7 @@ class Planner:
     def __init__(self, facts: Facts, report: Report, required: bool = False) -> None:
         self.facts, self.report, self.required = facts, report, required
         self.calls = 0
+        self.distrusts_loss = False
         self._declined: set[str] = set()
         self.plan = choose(facts, self._declined)
 
@@ -135,8 +148,9 @@ class Planner:
             raise StepError(f'compile=True, but {fault}. No weight was changed. Use compile="auto" or compile=False.')
         if part == UPDATE and self.plan.update == "fused":
             part = FUSED
-        elif part != REPLAY:
+        elif part != REPLAY and (part, self.plan.update) != (UPDATE, "pieces"):
             part = TUNING if self.plan.tuned else LOSS if part in (GRADIENT, FORWARD) else part
+        self.distrusts_loss |= part == LOSS
         self.report.reject(part, fault)
         self._drop(part)
 

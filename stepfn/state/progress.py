@@ -17,6 +17,7 @@ from ..core.errors import StepError, misfit, require_keys
 from ..core.trees import is_plain, map_leaves
 from ..distributed import plain_names, plain_parameters
 from ..parts.backend import Backend
+from ..parts.prologues import only_reads_its_closure
 from ..parts.recipe import Recipe, Recorded, Window
 from ..parts.replicas import Replicas
 from ..parts.streams import Streams, decode_streams, encode_streams
@@ -110,6 +111,8 @@ def _encode_window(window: Window, recipe: Recipe) -> dict[str, Any]:
 
 def _decode_window(saved: Any, number: int, recipe: Recipe, device: torch.device, same_device: bool) -> Window:
     require_keys(saved, WINDOW_KEYS, "The state's window")
+    if not recipe.replays and any(map(only_reads_its_closure, recipe.optimizers)):  # release 0.1.0 kept batches for it
+        saved = {**saved, "recorded": [], "settings": {**saved["settings"], "replays": False}}
     if saved["settings"] != _settings(recipe):
         raise misfit(f"its open window was built with {saved['settings']}, and this step has {_settings(recipe)}")
     if saved["recorded"] and not same_device:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from typing import TYPE_CHECKING, Any, Iterator, Literal, Union
+from typing import TYPE_CHECKING, Any, ContextManager, Iterator, Literal, Union
 
 import torch
 from torch import Tensor
@@ -13,9 +13,10 @@ from ..body.close import Outcome
 from ..body.health import Health
 from ..body.mean import Mean
 from ..core import bulk
+from ..core.batches import Batch
 from ..core.errors import StepError, cannot_compile, check_choice, first_line
 from ..parts.backend import Backend, Compilers
-from ..parts.losses import Forward
+from ..parts.losses import Forward, without_users_compile
 from ..parts.optimizers import Owned
 from ..parts.plan import LOSS, STEP, TUNING, UPDATE, Facts, Planner, why_apart
 from ..parts.recipe import Recipe
@@ -61,6 +62,13 @@ class Compilation:
     @property
     def is_pure(self) -> bool:
         return self._planner.facts.pure
+
+    def around_python(self, batch: Batch) -> ContextManager[Any]:
+        """Around the passes of a call whose loss runs as Python."""
+        if self._captured is not None:
+            return self._captured.around_python(batch)
+        will_capture = self._waiting and (self._replicas is None or self._replicas.loss_obstacle is None)
+        return without_users_compile(self._forward) if will_capture else contextlib.nullcontext()
 
     def learn(self, **facts: Any) -> None:
         if not facts.items() <= vars(self._facts).items():

@@ -58,10 +58,9 @@ class EvalStep(Step):
         with eval_mode(self._forward.model), torch.no_grad(), running(self._ranks):
             result = None if captured is None else captured.evaluate(batch)
             if result is None:
-                with self._backend.eager_context(), watching(counted, self._forward.model) as divisors_of, holding(
-                    False
-                ):
-                    loss, aux = self._forward(*batch)
+                with self._compilation.around_python(batch), self._backend.eager_context():  # noqa: SIM117
+                    with watching(counted, self._forward.model) as divisors_of, holding(False):
+                        loss, aux = self._forward(*batch)
                 result = Pass(loss, detached(aux), {}, divisors=divisors_of(loss))
                 if captured is not None:
                     captured.ran_eagerly()

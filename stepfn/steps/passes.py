@@ -59,20 +59,13 @@ class Passes:
                 if result.outcome
                 else result._replace(items=items(result.divisors) if callable(items) else items)
             )
-        with self._backend.eager_context(), watching(counted, recipe.forward.model) as divisors_of, holding(False):
-            loss, aux = recipe.forward(*batch)
-        aux, items = detached(aux), items(divisors_of(loss)) if callable(items) else items
-        params, scale, shared, empty = (
-            self.owned.params,
-            grad_scale(health, recipe.policy),
-            None,
-            is_zero_on_host(items),
-        )
-        if self._replicas is None:
-            grads = {} if empty else gradients_of(loss, params, scale)
-        else:
-            shared = self._replicas.differentiate(loss, items, params, scale)
-            grads = shared.grads
+        with self._compilation.around_python(batch):
+            with self._backend.eager_context(), watching(counted, recipe.forward.model) as divisors_of, holding(False):
+                loss, aux = recipe.forward(*batch)
+            aux, items = detached(aux), items(divisors_of(loss)) if callable(items) else items
+            params, scale, empty = self.owned.params, grad_scale(health, recipe.policy), is_zero_on_host(items)
+            shared = None if self._replicas is None else self._replicas.differentiate(loss, items, params, scale)
+            grads = shared.grads if shared else {} if empty else gradients_of(loss, params, scale)
         routine = not empty if captured is None else captured.ran_eagerly()
         # What is a one-off here may be the rule on another rank, and all must take the same route.
         return Pass(detached_tensor(loss), aux, grads, None, routine or shared is not None, shared, items=items)

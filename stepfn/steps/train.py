@@ -258,7 +258,7 @@ class TrainStep(Step):
             self._window = None  # clipping and the optimizer use up its gradients
             outcome = self._compilation.update(mean, passes.owned, health, tainted, routine)
             return outcome or apply_update(
-                health, recipe.policy, partial(step_eagerly, recipe.optimizers), mean, tainted
+                health, recipe.policy, partial(step_eagerly, recipe.optimizers, mean.loss), mean, tainted
             )
 
         rule = None

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -55,13 +56,14 @@ def costs_of(make_step, model, batches):
         step(*batches[call % 2])
         if call == WARM_UP - 1:
             seconds = sum(os.times()[:4]) - start
+    torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     with counting() as counts:
         for call in range(CALLS):
             step(*batches[call % 2])
     each = {name: count / CALLS for name, count in vars(counts).items()}
-    status = repr(step).rpartition(": ")[2]
-    return {**each, "MB": torch.cuda.max_memory_allocated() / 1e6, "compile s": seconds, "status": status}
+    memory = {"MB": torch.cuda.max_memory_allocated() / 1e6, "reserved MB": torch.cuda.memory_reserved() / 1e6}
+    return {**each, **memory, "compile s": round(seconds), "compiled": repr(step).endswith(": compiled")}
 
 
 def measure(workload, recipe):
@@ -72,7 +74,8 @@ def measure(workload, recipe):
         output = subprocess.run(
             command, env={**os.environ, **cold}, cwd=ROOT, stdout=subprocess.PIPE, check=True
         ).stdout
-    return json.loads(output.splitlines()[-1])
+        kernels = len(list(Path(cache).rglob("*.cubin")))
+    return {name: {**costs, "kernels built": kernels} for name, costs in json.loads(output.splitlines()[-1]).items()}
 
 
 def main(workload, recipe):

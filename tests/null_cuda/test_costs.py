@@ -11,8 +11,9 @@ def test_a_step_asks_no_more_of_the_gpu_than_the_recipe(workload):
     costs = {**measure(workload, "stepfn"), **measure(workload, "recipe")}
     print(*(f"{workload}, {name}: {figures}" for name, figures in costs.items()), sep="\n")
     ours, graphs, recipe = costs.values()
-    assert (ours["status"], ours["waits"], graphs["status"], graphs["waits"]) == ("compiled", 0, "compiled", 0)
+    assert (ours["compiled"], ours["waits"], graphs["compiled"], graphs["waits"]) == (True, 0, True, 0)
     assert ours["launches"] <= recipe["launches"]
     assert ours["MB"] <= 1.1 * recipe["MB"]
+    assert ours["kernels built"] <= 1.1 * recipe["kernels built"]  # most of a compile's time
     assert graphs["graph_launches"] == 1
     assert graphs["launches"] <= 5

@@ -217,3 +217,21 @@ def test_early_stopping_sends_its_metric_from_a_device_that_the_group_serves(two
     monkeypatch.setattr(dist, "all_gather", lambda parts, value, group: sent.append(value.device.type))
     assert stepfn.EarlyStopping(1, across_ranks=True).after(1.0).best.is_cpu
     assert sent == [expected]
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("count_fn", [None, lambda x, y: len(x)], ids=["device count", "host count"])
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_ranks_do_not_wait(two_ranks, monkeypatch, wrapper, count_fn):
+    from torch.distributed.fsdp import fully_shard
+
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: [2.0] * len(tensor.cpu()))  # 1 from each rank
+    model, mesh = mlp().cuda(), dist.init_device_mesh("cuda", (2,))
+    model = (
+        fully_shard(model, mesh=mesh)
+        if wrapper == "fsdp"
+        else nn.parallel.DistributedDataParallel(model, init_sync=False)
+    )
+    step = make_step(model, optimizer=adamw, accumulate=2, count_fn=count_fn)
+    assert most("waits", counts_of(step, calls=4)) == 0
+    assert "update=fused" in step.explain()

@@ -131,4 +131,4 @@ def _eager_changes(
         else:
             step()
         param.grad = None
-    return {label: sketch(after, before) for (label, before), after in zip(old.items(), copies)}
+    return {label: sketch(after.to(grad.device), before) for (label, before), after in zip(old.items(), copies)}

@@ -7,18 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ...parts.backend import Compiled, GraphCompiler, Pending
 from ...parts.plan import UPDATE
 from ...parts.report import Report
-from ..flat import is_flat
+from ..flat import is_flat, start_kernel
 from ..patches import sparing_streams
 from ..programs import Unsettled
 from ..trace.optimizers import Layout, traced_step
 from ..trace.stand_ins import check_plain
-from ..trace.tracing import Call, trace
 
 MOST_KERNELS = 32
 
@@ -61,17 +58,10 @@ def form_of(group: Layout, names: Sequence[str], arguments: Sequence[Any]) -> Fo
 
 
 def _compile(compiler: GraphCompiler, form: Form, arguments: Sequence[Any]) -> Pending:
-    length, vectors = max(arguments[-1], 2), form.vectors  # a length of 0 or 1 would become a constant
-    tensors = [tensor.detach() for tensor in arguments[:-1]]
-    values: list[Any] = [*(tensor.new_empty(length) for tensor in tensors[:vectors]), *tensors[vectors:], length]
-    examples = list(values)
-    if vectors:
-        vector = FakeTensorMode(shape_env=ShapeEnv()).from_tensor(values[0], static_shapes=False)
-        examples[:vectors], examples[-1] = [vector] * vectors, vector.shape[0]
-    traced = trace(Call(functools.partial(_update_one, form), ()), values, examples, [], compiler.rewrites())
-    pending = compiler.compile(traced.module, traced.arguments, values)
+    tensors, vectors = [tensor.detach() for tensor in arguments[:-1]], form.vectors
+    pending = start_kernel(compiler, functools.partial(_update_one, form), tensors, range(vectors), arguments[-1])
     if not vectors:
-        return functools.cache(pending)
+        return pending
     sample = [tensor.new_full((4, 8) if place < vectors else tensor.shape, 0.5) for place, tensor in enumerate(tensors)]
     return functools.cache(lambda: _for_any_shape(pending(), vectors, sample))
 

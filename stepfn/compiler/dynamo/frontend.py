@@ -24,6 +24,7 @@ from ...core.errors import first_line
 from ...core.interrupts import holding
 from ..patches import patched, sparing_streams
 from ..trace.stand_ins import typical
+from .derivatives import CHECKPOINTS, recorded_derivatives
 from .recurrent import RNN_LIMITS, as_single_nodes
 from .validation import deferred_checks, gather_checks
 
@@ -46,6 +47,7 @@ SETTINGS = {
 # Breaks inside torch's own modules, by a part of Dynamo's message.
 KNOWN_BREAKS = {
     RNN_LIMITS: RNN_LIMITS,
+    CHECKPOINTS: CHECKPOINTS,
     "_detect_is_causal_mask": "nn.Transformer inspects its mask unless it is given is_causal or tgt_is_causal",
     "FloatTrueDiv(1.0, ToFloat(u": "BatchNorm with momentum=None reads its counter on the host",
 }
@@ -72,6 +74,7 @@ class CapturedGraph:
     validates: bool  # whether there is one more output, which says that its distributions' arguments were valid
     elements: int  # in all of its tensors, as a measure of its work
     rounding: float  # the share of a result that rounding may change without any cancellation
+    reduces: bool  # whether it returns a scalar or a vector, as a loss would be
     floats: list[int]  # the inputs that are Python floats, if they are all that keeps the host at work
 
 
@@ -170,6 +173,7 @@ class Frontend:
                 stack.enter_context(patched(output_graph, "_get_gen_rand_values_fn", partial(_noting_draws, call)))
                 stack.enter_context(as_single_nodes())
                 stack.enter_context(deferred_checks())
+                stack.enter_context(recorded_derivatives())
                 stack.enter_context(patched(AutogradFunctionVariable, "call_apply", _unless_transformed))
                 stack.enter_context(dynamo_config.patch({**SETTINGS, **_harmless_calls()}))
                 # torch logs a traceback when a shape is wrong. The eager run that follows raises the real one.
@@ -231,7 +235,14 @@ def _make_backend(call: _Call) -> Callable[..., Any]:
         others = [index for index in range(marked, outputs) if returned[index] not in returned[:marked]]
         source = frozenset(node.meta.get("stack_trace") or "" for node in module.graph.nodes)
         marked_and_returned = module.graph.find_nodes(op="call_function", target=mark)[0], module.graph.output_node()
-        traits = (_is_pure(), validates, _elements(module), _rounding(module), _floats(module, marked_and_returned))
+        traits = (
+            _is_pure(),
+            validates,
+            _elements(module),
+            _rounding(module),
+            _reduces(marked_and_returned[0]),
+            _floats(module, marked_and_returned),
+        )
         graph = CapturedGraph(copy, marked, outputs, others, examples, call.cause, source, *traits)
         call.refusal = call.objection(graph) if call.objection else None
         if call.refusal is not None:
@@ -275,6 +286,11 @@ def _rounding(module: fx.GraphModule) -> float:
     values = (node.meta.get("example_value") for node in module.graph.nodes)
     dtypes = {value.dtype for value in values if isinstance(value, Tensor) and value.is_floating_point()}
     return max([LEAST_ROUNDING, *(torch.finfo(dtype).eps for dtype in dtypes if dtype.itemsize > 1)])
+
+
+def _reduces(marker: fx.Node) -> bool:
+    values = (node.meta.get("example_value") for node in marker.all_input_nodes)
+    return any(isinstance(value, Tensor) and value.is_floating_point() and value.ndim < 2 for value in values)
 
 
 def _floats(module: fx.GraphModule, ends: Sequence[fx.Node]) -> list[int]:

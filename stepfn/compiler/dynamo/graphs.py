@@ -4,6 +4,7 @@ import re
 import sys
 import types
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +27,8 @@ MOST_CAPTURES = 64
 # Other shapes than the usual run eagerly while they are as rare as an epoch's short last batch.
 RARE_SHARE = 1 / 16
 RARE_CALLS = 2
+GUARDS_WORK = sys.version_info[:3] != (3, 13, 0)
+SETTING_DATA = ("set_", "shallow_copy_data_")
 COLLECTIVE = re.compile(r"torch\.ops\._?c10d|_functional_collectives")
 
 
@@ -45,19 +48,31 @@ class LossGraphs:
         self._captures = self._hits = self._odd_calls = 0
         self._unconfirmed: str | None = None  # why the latest call was not captured
         self._resized: list[str] = []  # the containers whose length caused a capture
-        if sys.version_info[:3] == (3, 13, 0):
+        if not GUARDS_WORK:
             planner.decline(LOSS, "on Python 3.13.0 Dynamo misses changes to a module; upgrade to 3.13.1 or later")
 
     def run(self, batch: Batch, execute: Execute, may_capture: bool = True) -> Traced | None:
         """Run the loss through a captured graph. `None` leaves it to the caller, and then nothing has run."""
         self._unconfirmed = None
-        if _is_watched():
+        if is_watched():
             return None
         traced = self._frontend.run_cached((self._forward, *batch), execute) if self._captures else None
         if traced is None:
             return None if self.gave_up or not may_capture else self._on_miss(batch, execute)
         self._hits += 1
         return Traced(*traced)
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether the latest call fits no graph, and none can be made for it."""
+        return self.gave_up or self._unconfirmed is not None
+
+    def is_a_one_off(self, batch: Batch) -> bool:
+        """For a call whose loss is not captured."""
+        shapes = shapes_in(batch)
+        self._usual_shapes = self._usual_shapes or shapes
+        self._hits += shapes == self._usual_shapes
+        return shapes != self._usual_shapes and self._is_rare()
 
     def python_draws(self) -> PythonDraws:
         return self._frontend.draws()
@@ -70,13 +85,13 @@ class LossGraphs:
             self.gave_up, self._unconfirmed = True, None
 
     def _on_miss(self, batch: Batch, execute: Execute) -> Traced | None:
-        shapes = [tuple(leaf.shape) for leaf in leaves_of(batch) if isinstance(leaf, Tensor) and not leaf.is_nested]
+        shapes = shapes_in(batch)
         usual = self._usual_shapes in (None, shapes)
         if not usual and self._is_rare():
             return None
         model = self._forward.model
-        if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
-            return None  # Dynamo would initialise them, and then put the random stream back
+        if has_lazy_tensors(model):
+            return None
         if len(self._resized) > 1 and self._resized[-1] == self._resized[-2]:
             self._unconfirmed = f"it keeps adding to {self._resized[-1]}; return the value as aux instead"
             return None
@@ -94,29 +109,15 @@ class LossGraphs:
         try:
             with self._planner.report.busy():
                 arguments = (self._forward, *batch)
-                return Traced(*self._frontend.capture_and_run(arguments, captured, usual, cause, self._objection))
+                return Traced(
+                    *self._frontend.capture_and_run(arguments, captured, usual, cause, partial(objection, model))
+                )
         except CaptureError as error:
             self._unconfirmed = str(error)
             failure = error.__cause__
         if self._planner.required:
             self._raise_the_users_error(batch)
             raise cannot_compile(self._unconfirmed) from failure
-        return None
-
-    def _objection(self, graph: CapturedGraph) -> str | None:
-        """Cases in which Dynamo's graph does not do what the code does."""
-        nodes = list(graph.module.graph.nodes)
-        if any(getattr(node.target, "__name__", node.target) in ("set_", "shallow_copy_data_") for node in nodes):
-            return "it assigns to a tensor's `.data`; use `.data.copy_(...)`"
-        if any(COLLECTIVE.search(getattr(module, "code", "")) for module in graph.module.modules()):
-            return "it communicates with other ranks, so that one rank could not check it alone"
-        checkpoints = any("checkpoint" in str(node.target) for node in nodes if node.op == "call_function")
-        if checkpoints and torch.is_grad_enabled():  # Dynamo's version would recompute with other dropout masks
-            return "one graph would keep the activations that checkpointing is meant to drop"
-        encoders = [module for module in self._forward.model.modules() if isinstance(module, nn.TransformerEncoder)]
-        drops_padding = any(encoder.use_nested_tensor and not encoder.training for encoder in encoders)
-        if drops_padding and any(re.search("key_padding_mask|_canonical_mask", lines) for lines in graph.source):
-            return "nn.TransformerEncoder zeroes padded positions only when eager; pass enable_nested_tensor=False"
         return None
 
     def _is_rare(self) -> bool:
@@ -130,6 +131,28 @@ class LossGraphs:
             self._forward(*batch)
         finally:
             buffers.restore(saved)
+
+
+def objection(model: nn.Module, graph: CapturedGraph) -> str | None:
+    """Cases in which Dynamo's graph does not do what the code does."""
+    if any(getattr(node.target, "__name__", node.target) in SETTING_DATA for node in graph.module.graph.nodes):
+        return "it assigns to a tensor's `.data`; use `.data.copy_(...)`"
+    if any(COLLECTIVE.search(getattr(module, "code", "")) for module in graph.module.modules()):
+        return "it communicates with other ranks, so that one rank could not check it alone"
+    encoders = [module for module in model.modules() if isinstance(module, nn.TransformerEncoder)]
+    drops_padding = any(encoder.use_nested_tensor and not encoder.training for encoder in encoders)
+    if drops_padding and any(re.search("key_padding_mask|_canonical_mask", lines) for lines in graph.source):
+        return "nn.TransformerEncoder zeroes padded positions only when eager; pass enable_nested_tensor=False"
+    return None
+
+
+def shapes_in(tree: Any) -> list[Any]:
+    return [tuple(leaf.shape) for leaf in leaves_of(tree) if isinstance(leaf, Tensor) and not leaf.is_nested]
+
+
+def has_lazy_tensors(model: nn.Module) -> bool:
+    """Dynamo would initialise them, and then put the random stream back."""
+    return any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
 
 
 def _entry(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -162,6 +185,6 @@ def values_in(aux: Any) -> list[Any]:
     return [value for item in aux for value in values_in(item)] if isinstance(aux, (tuple, list)) else []
 
 
-def _is_watched() -> bool:
+def is_watched() -> bool:
     """Whether a debugger or a profiler follows the operations or all modules, which Dynamo's guards do not notice."""
     return bool(torch.is_anomaly_enabled() or _len_torch_dispatch_stack() or _has_any_global_hook())

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from ...body.norms import Verdict, clip_
 from ...core.devices import widest_float
 from ...core.gradients import Gradients
+from ...parts.optimizers import inner_optimizers
 from ..patches import patched
 from .tracing import NotYet
 
@@ -34,13 +35,18 @@ SCHEDULED = "scheduled"
 Layout = tuple[tuple[type, tuple[tuple[int, tuple[tuple[str, Any], ...]], ...]], ...]
 
 
-def obstacle(optimizer: Optimizer, sharded: bool) -> str | None:
+def obstacle(optimizer: Optimizer, sharded: bool, on_host: bool) -> str | None:
     """Why tracing `optimizer` would not do what its `step` does."""
     kind = type(optimizer)
-    if kind not in TRACEABLE:
-        return f"{kind.__module__}.{kind.__name__} is not an optimizer that stepfn can trace"
+    if kind not in TRACEABLE and not on_host:
+        return f"{kind.__module__}.{kind.__name__} is compiled only on the CPU"
     if sharded and kind not in ELEMENTWISE:
-        return f"{kind.__name__} needs whole matrices, and these are sharded"
+        return f"{kind.__name__} may need whole tensors, and these are sharded"
+    if kind.__module__.startswith("torch.distributed"):
+        return f"{kind.__name__} communicates with other ranks"
+    for inner in () if kind in TRACEABLE else inner_optimizers(optimizer).values():
+        if reason := obstacle(inner, sharded, on_host):
+            return reason
     own_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     if own_hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
         return f"{kind.__name__} has step hooks"

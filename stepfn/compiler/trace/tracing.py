@@ -26,6 +26,9 @@ PRIVATE = "private_outputs"
 READING = re.compile("ctc_loss|linalg_(check_errors|eig|svd)|_local_scalar_dense|assert_scalar")
 
 
+_inner: list[None] = []  # not for each thread, since autograd has its own
+
+
 class Call(NamedTuple):
     """`body(inputs, *state)`, where `inputs` are the loss graph's and `state` is a tree of tensors."""
 
@@ -66,7 +69,7 @@ class _Observer(Rewrite):
         self._forward, self._draws = True, False
 
     def __call__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._forward &= not in_backward()
+        self._forward &= bool(_inner) or not in_backward()
         self._draws |= draws(op, args, kwargs)
         given = {**dict(zip((argument.name for argument in op._schema.arguments), args)), **kwargs}
         tracks = given.get("training", given.get("train", True))
@@ -194,6 +197,15 @@ def flatten_result(result: Any, fakes: list[Any], as_tensor: Any = None) -> tupl
         return structure.unflatten([values[index] for index in picks])
 
     return outputs, assemble
+
+
+def inner_gradients(*args: Any, **kwargs: Any) -> Any:
+    """`torch.autograd.grad` inside a loss, whose forward pass goes on afterwards."""
+    _inner.append(None)
+    try:
+        return torch.autograd.grad(*args, **kwargs)
+    finally:
+        _inner.pop()
 
 
 def in_backward() -> bool:

@@ -1,0 +1,211 @@
+"""All that some optimizers hold, in slots that are quick to read again, and twins of them with other values."""
+
+import collections
+import copy
+import enum
+import itertools
+import operator
+import types
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .numbers import is_number
+
+IMMUTABLE = (type(None), int, float, str, bytes, slice, range, enum.Enum, torch.dtype, torch.device, torch.Size)
+SEQUENCES = (list, collections.deque)
+
+
+class Slot(NamedTuple):
+    holder: Any  # a dict or a sequence
+    key: Any
+    name: Any  # the nearest key that is a string
+    owner: int | None  # the parameter whose state it is part of
+
+
+class Reading(NamedTuple):
+    values: list[Any]  # of every slot
+    tensors: list[Tensor]
+    numbers: list[Any]  # those that vary, with tuples spread out
+
+
+class Contents:
+    """Numbers whose name is among `varying` may change without a new outline."""
+
+    def __init__(self, optimizers: Sequence[Optimizer], params: Sequence[Tensor], varying: Collection[str]) -> None:
+        self.optimizers, self.params = optimizers, params
+        self.slots: list[Slot] = []
+        self._positions = {id(param): place for place, param in enumerate(params)}
+        self._holders: list[Any] = []
+        self._numbered: dict[int, int] = {}  # the containers, by `id`
+        for optimizer in optimizers:
+            self._visit(optimizer, None, None)
+        self._keys, self._values = self._read()
+        places = range(len(self.slots))
+        self.tensors = [place for place in places if self._is_state(self._values[place])]
+        self.numbers = [at for at in places if self.slots[at].name in varying and is_numeric(self._values[at])]
+        changing = {*self.tensors, *self.numbers}
+        self._fixed = [place for place in places if place not in changing]
+        self.outline = _Outline(
+            (*map(self._describe, self._keys), *(self._describe(self._values[at], at in changing) for at in places))
+        )
+
+    def read(self) -> Reading | None:
+        """`None` if something else has changed than a tensor or a number that varies."""
+        keys, values = self._read()
+        if len(keys) != len(self._keys) or len(values) != len(self._values):
+            return None
+        before, now = ([side[place] for place in self._fixed] for side in (self._values, values))
+        if not (all(map(operator.is_, keys, self._keys)) and all(map(_is_unchanged, before, now))):
+            return None
+        tensors, numbers = [values[place] for place in self.tensors], [values[place] for place in self.numbers]
+        if not (all(map(self._is_state, tensors)) and all(map(is_numeric, numbers))):
+            return None
+        return Reading(values, tensors, spread(numbers))
+
+    def changed_names(self) -> set[str]:
+        """Of the numbers that were taken to be constant, and are not."""
+        fixed = ((self.slots[place], self._values[place]) for place in self._fixed)
+        found = ((slot.name, old, _held(slot)) for slot, old in fixed if is_numeric(old))
+        return {name for name, old, new in found if is_numeric(new) and not _is_unchanged(old, new)}
+
+    def twin(self, values: Sequence[Any], params: Sequence[Tensor]) -> "Contents":
+        """Those of new optimizers of the same classes, with `values` in their slots and `params` as their own."""
+        made: dict[int, Any] = dict(zip(map(id, self.params), params))
+
+        def counterpart(value: Any) -> Any:
+            if isinstance(value, types.MethodType) and id(value.__self__) in self._numbered:
+                return types.MethodType(value.__func__, counterpart(value.__self__))
+            if id(value) not in made and id(value) in self._numbered:
+                made[id(value)] = _emptied(value)
+                made[id(_holder_of(value))] = _holder_of(made[id(value)])
+            return made.get(id(value), value)
+
+        twin = copy.copy(self)
+        twin.optimizers, twin.params, twin.slots = list(map(counterpart, self.optimizers)), params, []
+        for slot, value in zip(self.slots, values):
+            holder, key = counterpart(slot.holder), counterpart(slot.key)
+            holder[key] = counterpart(value)
+            twin.slots.append(slot._replace(holder=holder, key=key))
+        twin._holders = list(map(counterpart, self._holders))
+        for item in made.values():
+            if isinstance(item, Optimizer) and "step" in vars(item):  # a scheduler's wrapper steps the real one
+                vars(item)["step"] = types.MethodType(type(item).step, item)
+        twin._keys, twin._values = twin._read()
+        return twin
+
+    def changes(self) -> dict[int, Any] | None:
+        """The slots that have been written to. `None` if one has come or gone."""
+        keys, values = self._read()
+        if len(values) != len(self._values) or not all(map(operator.is_, keys, self._keys)):
+            return None
+        return {place: new for place, (old, new) in enumerate(zip(self._values, values)) if new is not old}
+
+    def _read(self) -> tuple[list[Any], list[Any]]:
+        keys: list[Any] = []
+        values: list[Any] = []
+        for holder in self._holders:
+            if isinstance(holder, dict):
+                keys += holder
+                values += holder.values()
+            else:
+                values += holder
+        return keys, values
+
+    def _visit(self, container: Any, name: Any, owner: int | None) -> None:
+        holder = _holder_of(container)
+        if holder is None or id(container) in self._numbered:
+            return
+        self._numbered[id(container)] = len(self._numbered)
+        self._holders.append(holder)
+        items = list(holder.items() if isinstance(holder, dict) else enumerate(holder))
+        slots = [
+            Slot(holder, key, key if isinstance(key, str) else name, self._positions.get(id(key), owner))
+            for key, _ in items
+        ]
+        self.slots += slots
+        for slot, (_, value) in zip(slots, items):
+            self._visit(value, slot.name, slot.owner)
+
+    def _is_state(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and id(value) not in self._positions
+
+    def _describe(self, value: Any, changing: bool = False) -> Hashable:
+        if changing:
+            return Tensor if isinstance(value, Tensor) else len(spread([value]))
+        if id(value) in self._numbered:
+            return type(value), self._numbered[id(value)], len(_holder_of(value))
+        if id(value) in self._positions:
+            return Tensor, self._positions[id(value)]
+        if isinstance(value, tuple):
+            return tuple(map(self._describe_member, value))
+        if isinstance(value, IMMUTABLE):
+            return type(value), repr(value)
+        if isinstance(value, set | frozenset) and all(isinstance(item, IMMUTABLE) for item in value):
+            return frozenset(value)
+        if callable(value) or isinstance(value, types.ModuleType | Tensor):
+            return id(value)
+        raise NotImplementedError(f"the optimizer holds a {type(value).__name__}, whose changes cannot be followed")
+
+    def _describe_member(self, value: Any) -> Hashable:
+        if isinstance(value, Tensor) or _holder_of(value) is not None:
+            raise NotImplementedError(f"the optimizer holds a {type(value).__name__} inside a tuple")
+        return self._describe(value)
+
+
+class _Outline(tuple[Hashable, ...]):
+    """It is a key on every call, and a tuple would be hashed anew each time."""
+
+    def __hash__(self) -> int:
+        if not vars(self):
+            self._hash = super().__hash__()
+        return self._hash
+
+
+def is_numeric(value: Any) -> bool:
+    if type(value) is tuple:
+        return bool(value) and all(is_numeric(item) and type(item) is not tuple for item in value)
+    return isinstance(value, int | float) and not isinstance(value, bool | enum.Enum)
+
+
+def spread(values: Sequence[Any]) -> list[Any]:
+    return list(itertools.chain.from_iterable(value if type(value) is tuple else (value,) for value in values))
+
+
+def map_numbers(change: Callable[[Any], Any], value: Any) -> Any:
+    return tuple(map(change, value)) if type(value) is tuple else change(value)
+
+
+def _is_unchanged(old: Any, new: Any) -> bool:
+    return old is new or (type(old) is type(new) and is_numeric(old) and is_numeric(new) and old == new)
+
+
+def _held(slot: Slot) -> Any:
+    try:
+        return slot.holder[slot.key] if not isinstance(slot.holder, dict) else slot.holder.get(slot.key)
+    except IndexError:
+        return None
+
+
+def _holder_of(value: Any) -> Any:
+    """The dict or sequence that has its contents, if it is a container."""
+    if is_number(value) or isinstance(value, (Tensor, nn.Module, types.ModuleType, *IMMUTABLE)):
+        return None
+    if isinstance(value, (dict, *SEQUENCES)):
+        return value
+    is_written_in_python = all(kind is object or "__module__" in vars(kind) for kind in type(value).__mro__)
+    is_plain = is_written_in_python and not callable(value) and not type(value).__module__.startswith("random")
+    return getattr(value, "__dict__", None) if is_plain or isinstance(value, Optimizer) else None
+
+
+def _emptied(container: Any) -> Any:
+    if isinstance(container, SEQUENCES):
+        return copy.copy(container)
+    if not isinstance(container, dict):
+        return object.__new__(type(container))
+    empty = copy.copy(container)
+    empty.clear()
+    return empty

@@ -1,0 +1,182 @@
+"""Cutting an update's graph into pieces that each concern one parameter, so that equal pieces share a kernel.
+
+What joins parameters, such as a global norm, is a piece of its own, and divides theirs into stages.
+"""
+
+import collections
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import optree
+import torch
+from torch import Tensor, fx
+
+from ...core.internals import argument_names
+from ..flat import is_flat
+from ..trace.cutting import is_view, subgraph, with_repeated
+from ..trace.tracing import memory_of
+
+aten = torch.ops.aten
+
+# Owners other than a parameter's position. What is `FREE` depends only on the numbers, and is repeated in each piece.
+FREE, SHARED = "free", "shared"
+Owner = int | str
+# Beside those tagged as pointwise, these do not mind a tensor's shape.
+SHAPELESS = {
+    *("detach", "alias", "clone", "copy", "_to_copy", "fill", "zero", "masked_fill", "lerp", "where", "clamp"),
+    *("zeros_like", "ones_like", "empty_like", "full_like", "addcmul", "addcdiv", "sign", "sgn"),
+}
+# And so do these, where they reduce all of it to a scalar.
+REDUCTIONS = {"sum", "mean", "max", "min", "amax", "amin", "linalg_vector_norm", "norm", "var", "std", "any", "all"}
+
+
+class Piece(NamedTuple):
+    module: fx.GraphModule
+    inputs: list[fx.Node]  # of the whole graph
+    outputs: list[fx.Node]
+    is_shared: bool
+    like: Tensor | None  # if it can run on vectors: the parameter as which those are laid out
+    vectors: list[int]  # the inputs that are such vectors
+    form: Hashable  # equal for pieces that one kernel can run
+
+
+def cut(graph: fx.Graph, owners: Sequence[Owner]) -> list[Piece]:
+    """In the order in which to run them. `owners` are those of the graph's arguments, the parameters first."""
+    _use_what_is_written(graph)
+    arguments = list(graph.find_nodes(op="placeholder"))
+    owner_of = _owners(graph, dict(zip(arguments, owners)))
+    repeated = {node for node, owner in owner_of.items() if node.op != "placeholder" and _is_repeated(node, owner)}
+    members: dict[tuple[int, Owner], list[fx.Node]] = collections.defaultdict(list)
+    stage_of = _stages(graph, owner_of)
+    for node in graph.nodes:
+        if node.op == "call_function" and node not in repeated:
+            members[stage_of[node], owner_of[node]].append(node)
+    results = [node for node in graph.output_node().all_input_nodes if node in repeated]
+    if results:
+        members[1, SHARED] = results
+    order = {node: place for place, node in enumerate(graph.nodes)}
+    ordered = sorted(members.items(), key=lambda item: item[0][0])
+    whole = [sorted(with_repeated(nodes, repeated), key=order.__getitem__) for _, nodes in ordered]
+    wanted = {source for nodes in whole for source in _sources(nodes)} | set(graph.output_node().all_input_nodes)
+    return [
+        _piece(
+            graph,
+            nodes,
+            [node for node in own if node in wanted],
+            None if isinstance(owner, str) else arguments[owner],
+            owner_of,
+        )
+        for ((_, owner), own), nodes in zip(ordered, whole)
+    ]
+
+
+def _written(node: fx.Node) -> list[fx.Node]:
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return []
+    if torch.Tag.inplace_view in node.target.tags:
+        raise NotImplementedError(f"the optimizer reshapes a tensor in place, with {node.target}")
+    given: dict[str, Any] = {**dict(zip(argument_names(node.target), node.args)), **node.kwargs}
+    return optree.tree_leaves([given.get(item.name) for item in node.target._schema.arguments if item.is_write])
+
+
+def _use_what_is_written(graph: fx.Graph) -> None:
+    """An operation that works in place returns its argument, which would otherwise reach a piece under two names."""
+    for node in graph.nodes:
+        written = _written(node)
+        if len(written) == 1 and isinstance(node.meta.get("val"), Tensor):
+            node.replace_all_uses_with(written[0])
+
+
+def _memories(node: fx.Node) -> list[int]:
+    return [memory_of(value) for value in optree.tree_leaves(node.meta.get("val")) if isinstance(value, Tensor)]
+
+
+def _owners(graph: fx.Graph, owner_of: dict[fx.Node, Owner]) -> dict[fx.Node, Owner]:
+    """A tensor belongs to the parameter that it is made from, or else to the one that is written to it."""
+    writers = collections.defaultdict(list)
+    for node in graph.nodes:
+        for memory in (memory for target in _written(node) for memory in _memories(target)):
+            writers[memory].append(node)
+    for node in graph.nodes:
+        if node.op in ("call_function", "get_attr"):
+            written = _written(node)
+            owner = owner_of[written[0]] if written else _joint_owner(node, owner_of)
+            is_changed = any(memory in writers for memory in _memories(node))
+            owner_of[node] = SHARED if owner == FREE and is_changed else owner
+    return owner_of
+
+
+def _joint_owner(node: fx.Node, owner_of: dict[fx.Node, Owner]) -> Owner:
+    found = {owner_of[source] for source in node.all_input_nodes} - {FREE}
+    values = [item.meta.get("val") for item in (node, *node.all_input_nodes)]
+    if any(isinstance(value, Tensor) and value.numel() > 1 for value in values) and len(found) > 1:
+        found -= {SHARED}  # but a running sum of scalars stays shared
+    return SHARED if len(found) > 1 else found.pop() if found else FREE
+
+
+def _is_repeated(node: fx.Node, owner: Owner) -> bool:
+    """A view too, since the compiler takes a kernel's arguments to be separate."""
+    return owner == FREE or (owner != SHARED and is_view(node))
+
+
+def _stages(graph: fx.Graph, owner_of: dict[fx.Node, Owner]) -> dict[fx.Node, int]:
+    """Each node runs as late as it can, up to stage 0, so that little is kept from one stage to the next."""
+    before: dict[fx.Node, list[fx.Node]] = {}
+    touching: dict[int, list[fx.Node]] = collections.defaultdict(list)  # the latest to write, and all that read since
+    for node in graph.nodes:
+        if node in owner_of:
+            read = {memory for source in node.all_input_nodes for memory in _memories(source)}
+            before[node] = [*node.all_input_nodes, *(touching[memory][0] for memory in read if touching[memory])]
+            for memory in read:
+                touching[memory].append(node)
+            for memory in (memory for target in _written(node) for memory in _memories(target)):
+                before[node] += touching[memory][:-1]
+                touching[memory] = [node]
+            for memory in _memories(node):
+                touching[memory] = touching[memory] or [node]
+    stage_of = dict.fromkeys(before, 0)
+    for node in reversed(before):
+        for earlier in before[node]:
+            stage_of[earlier] = min(stage_of[earlier], stage_of[node] - (owner_of[earlier] != owner_of[node]))
+    return stage_of
+
+
+def _sources(nodes: list[fx.Node]) -> list[fx.Node]:
+    inside = set(nodes)
+    return list(dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in inside))
+
+
+def _piece(
+    whole: fx.Graph, nodes: list[fx.Node], outputs: list[fx.Node], param: fx.Node | None, owner_of: dict[fx.Node, Owner]
+) -> Piece:
+    inputs = _sources(nodes)
+    module = subgraph(whole.owning_module, inputs, nodes, outputs)
+    own = [node for node in (*inputs, *nodes) if owner_of[node] != FREE]
+    like = param.meta["val"] if param is not None and _runs_on_vectors(own, set(nodes), param.meta["val"]) else None
+    values = [source.meta["val"] for source in inputs]
+    flat = [like is not None and source in own and value.shape == like.shape for source, value in zip(inputs, values)]
+    types = [
+        (value.dtype, *(() if is_vector else (value.shape, value.stride()))) for value, is_vector in zip(values, flat)
+    ]
+    vectors = [place for place, is_vector in enumerate(flat) if is_vector]
+    return Piece(module, inputs, outputs, param is None, like, vectors, (module.code, *types))
+
+
+def _runs_on_vectors(nodes: list[fx.Node], computed: set[fx.Node], param: Tensor) -> bool:
+    """The evidence that a piece is elementwise, but for reductions of a whole tensor."""
+    values = [node.meta.get("val") for node in nodes]
+    if param.numel() < 2 or param.is_complex() or not all(isinstance(value, Tensor) for value in values):
+        return False
+    fitting = all(value.shape in ((), (1,), param.shape) for value in values) and is_flat([param, *values])  # type: ignore[union-attr,list-item]
+    own = [node for node in nodes if node in computed]
+    operands = [source.meta["val"] for node in own for source in node.all_input_nodes if source not in nodes]
+    return fitting and all(map(_is_shapeless, own)) and all(value.shape in ((), (1,)) for value in operands)
+
+
+def _is_shapeless(node: Any) -> bool:
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return False
+    name = node.target.overloadpacket.__name__
+    if name in REDUCTIONS and node.meta["val"].ndim == 0:
+        return not any(isinstance(value, list | tuple) and value for value in (*node.args, *node.kwargs.values()))
+    return torch.Tag.pointwise in node.target.tags or name.rstrip("_") in SHAPELESS

@@ -1,0 +1,1 @@
+"""Compiling the modules of a loss that cannot be captured whole."""

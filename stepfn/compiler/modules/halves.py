@@ -1,0 +1,163 @@
+"""A captured module as two programs, forward and backward, between which the user's Python runs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch._C import _DisableAutocast, _increment_version
+
+from ...parts.backend import Compiled, GraphCompiler
+from ..bodies import handed_out
+from ..dynamo.frontend import CapturedGraph
+from ..programs import sharing_memory
+from ..trace.cutting import is_view, subgraph, with_repeated
+from ..trace.opaque import define
+from ..trace.stand_ins import SPARSE
+from ..trace.tracing import PRIVATE, Call, Effects, Rewrite, Trace, trace
+
+# In a trace it stands for the gradient that reaches an output, and the first marks the start of backward.
+_arriving = define("arriving", "(Tensor output) -> Tensor", torch.empty_like)
+
+
+class Halves(NamedTuple):
+    forward: Callable[[list[Any]], tuple[list[Any], list[Any]]]  # gives the graph's outputs, and what backward needs
+    backward: Compiled  # takes that and then the roots' gradients, and empties its argument
+    firsts: list[int | None]  # for each output, the first that is the same new tensor
+    differentiable: list[int]  # the outputs that need a gradient, each once
+    roots: list[int]  # of those, the ones for which `backward` takes one
+    reached: list[int]  # the inputs for which it gives one
+    effects: Effects
+    sizes_fit: Callable[[Sequence[Any]], bool] | None
+
+
+class _Joint(Rewrite):
+    """The body that is traced. Its gradients follow the graph's other results."""
+
+    def __init__(self, graph: CapturedGraph, roots: Sequence[int] | None) -> None:
+        self._graph, self._wanted = graph, roots
+        self._grads: list[Tensor] = []
+        self.reached: list[int] = []
+
+    def __call__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return NotImplemented
+
+    def keep_alive(self) -> list[Tensor]:
+        return self._grads
+
+    def body(self, inputs: list[Any]) -> list[Any]:
+        outputs, first = self._graph.module(*inputs), dict[int, int | None].fromkeys(map(id, inputs))
+        self.firsts = [first.setdefault(id(x), at) if isinstance(x, Tensor) else None for at, x in enumerate(outputs)]
+        self.differentiable = [at for at, first in enumerate(self.firsts) if at == first and outputs[at].requires_grad]
+        marked = [at for at in self.differentiable if at < self._graph.marked]
+        self.roots = marked if self._wanted is None else list(self._wanted)
+        results = handed_out(outputs, inputs)
+        if self.roots:
+            with _DisableAutocast():
+                arriving = [_arriving(outputs[at].detach()) for at in self.roots]
+                found = gradients([outputs[at] for at in self.roots], inputs, arriving)
+                if any(grad.is_sparse for grad in found.values()):
+                    raise NotImplementedError(SPARSE)
+                self.reached = list(found)
+                self._grads = [torch.empty_like(inputs[at].detach()).copy_(grad) for at, grad in found.items()]
+        return results
+
+
+def gradients(roots: list[Tensor], inputs: Sequence[Any], arriving: Sequence[Any], **options: Any) -> dict[int, Tensor]:
+    """By position, for the inputs that get one."""
+    places = [at for at, value in enumerate(inputs) if getattr(value, "requires_grad", False)]
+    if not (roots and places):
+        return {}
+    found = torch.autograd.grad(roots, [inputs[at] for at in places], arriving, allow_unused=True, **options)
+    return {at: grad for at, grad in zip(places, found) if grad is not None}
+
+
+def compile_halves(compiler: GraphCompiler, graph: CapturedGraph, inputs: Sequence[Any], roots: Any) -> Halves:
+    """`roots` are the outputs that get a gradient; `None` stands for all that the module returns."""
+    joint = _Joint(graph, roots)
+    traced = trace(Call(joint.body, ()), inputs, graph.examples, [], (*compiler.rewrites(), joint))
+    if any(inputs[at].requires_grad for at in traced.effects.changed):
+        raise NotImplementedError("it edits an argument that has a gradient")
+    with _DisableAutocast():
+        modules, saved = _split(traced.module, len(joint.reached))
+        pending = [compiler.compile(module, _examples(module), []) for module in modules]
+        forward, *backward = (wait() for wait in pending)
+    known = joint.firsts, joint.differentiable, joint.roots, joint.reached
+    run = _returning_own(backward[0]) if backward else lambda _: ()
+    return Halves(_bound(traced, forward, saved), run, *known, traced.effects, traced.size_guard())
+
+
+def _split(joint: fx.GraphModule, grads: int) -> tuple[list[fx.GraphModule], list[int]]:
+    """Also where backward's first arguments are, among forward's arguments and then its results."""
+    nodes, results = list(joint.graph.nodes)[:-1], list(joint.graph.output_node().args[0])  # type: ignore[arg-type]
+    arguments, arriving = list(joint.graph.find_nodes(op="placeholder")), [x for x in nodes if x.target is _arriving]
+    start = nodes.index(arriving[0]) if grads else len(nodes)
+    early, late = nodes[len(arguments) : start], [node for node in nodes[start:] if node not in arriving]
+    repeated = {node for node in early if node.op == "get_attr" or is_view(node) or not _holds_tensors(node)}
+    if grads and any(node.meta.get("unbacked_bindings") for node in early):
+        raise NotImplementedError("it makes a tensor whose size depends on the data")
+    inside = with_repeated(late, repeated)
+    late = [node for node in nodes if node in inside]
+    read = dict.fromkeys(source for node in late for source in node.all_input_nodes if source not in inside)
+    sizes = [node for node in arguments if not _holds_tensors(node)]
+    kept = [node for node in dict.fromkeys([*sizes, *read]) if node not in arriving]
+    made = [node for node in kept if node.op != "placeholder"]
+    own = results[: len(results) - grads]
+    modules = [subgraph(joint, arguments, early, [*own, *made])]
+    modules += [subgraph(joint, [*kept, *arriving], late, results[len(own) :])] if grads else []
+    for module in modules:
+        module.meta[PRIVATE] = ()
+    places = {node: at for at, node in enumerate(arguments)}
+    places |= {node: len(arguments) + len(own) + at for at, node in enumerate(made)}
+    return modules, [places[node] for node in kept] if grads else []
+
+
+def _holds_tensors(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), Tensor | tuple | list)
+
+
+def _examples(module: fx.GraphModule) -> list[Any]:
+    values = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    return [_apart(value) if isinstance(value, Tensor) else value for value in values]
+
+
+def _apart(fake: Any) -> Tensor:
+    with fake.fake_mode:
+        return torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)
+
+
+def _bound(traced: Trace, forward: Compiled, saved: list[int]) -> Callable[[list[Any]], tuple[list[Any], list[Any]]]:
+    shared: list[int] | None = None
+
+    def run(inputs: list[Any]) -> tuple[list[Any], list[Any]]:
+        nonlocal shared
+        with _DisableAutocast():
+            results = list(forward(list(inputs)))
+        if traced.written:
+            _increment_version([inputs[at] for at in traced.written])
+        values = [*inputs, *results]
+        kept = [values[at] for at in saved]
+        if shared is None:  # the caller may edit an output in place
+            shared = sharing_memory(results[: len(results) - sum(at >= len(inputs) for at in saved)], [*inputs, *kept])
+        for at in shared:
+            results[at] = results[at].clone()
+        return traced.assemble(results, inputs), kept
+
+    return run
+
+
+def _returning_own(backward: Compiled) -> Compiled:
+    """Autograd adds to a gradient in place if nothing else holds it, though its memory be another's too."""
+    shared: list[int] | None = None
+
+    def run(values: list[Any]) -> Sequence[Any]:
+        nonlocal shared
+        given = list(values) if shared is None else []
+        with _DisableAutocast():
+            grads = list(backward(values))
+        shared = sharing_memory(grads, given) if shared is None else shared
+        for at in shared:
+            grads[at] = grads[at].clone()
+        return grads
+
+    return run
