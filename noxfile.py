@@ -36,6 +36,13 @@ def cpu(session):
     session.run("python", "notebooks/run.py", *QUICK_NOTEBOOKS)
 
 
+@nox.session(python=PYTHON)
+def cuda(session):
+    """torch's real CUDA host code, Inductor and Triton, on a driver that runs no kernels and counts the launches."""
+    session.install("-e", ".[test]")
+    session.run("python", "-m", "tests.null_cuda", "-m", "pytest", "-k", "cuda", "--dist=worksteal", *session.posargs)
+
+
 @nox.session(python=XLA_PYTHON)
 def xla(session):
     """On torch 2.9, the oldest that compiles: the contract suite, two ranks, and real torch_xla's CPU device."""

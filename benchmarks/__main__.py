@@ -15,6 +15,7 @@ from .workloads import BASIC, SCALED, WORKLOADS
 # The module of each suite's recipes, its workloads, and what it changes in them.
 SUITES = {
     "models": ("recipes", tuple(WORKLOADS), {}),
+    "foreign": ("recipes", (), {}),
     "frameworks": ("framework_recipes", BASIC, {}),
     "sam": ("recipes", BASIC, {"sam": True}),
     "scaling": ("recipes", tuple(SCALED), {}),
@@ -26,7 +27,7 @@ SUITES = {
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--suite", choices=SUITES, default="models", help="run ddp under torchrun")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--workloads", nargs="+", help="of the suite; by default all")
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--warm", action="store_true", help="keep the compile cache, instead of compiling from nothing")
@@ -36,6 +37,8 @@ def parse_arguments():
 
 def applicable(recipes, workload):
     left_out = ("compiled optimizer", "finite check") if workload.evaluates else ()
+    # These count their steps in Python, so Dynamo compiles them again and again, and then leaves them eager.
+    left_out += ("compiled optimizer",) if workload.optimizer else ()
     return {name: recipe for name, recipe in recipes.items() if not name.endswith(left_out)}
 
 
@@ -51,11 +54,13 @@ def main():
         dist.init_process_group()
     show = print if not dist.is_initialized() or dist.get_rank() == 0 else lambda *_, **__: None
     show(f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads")
-    results = []
+    results, workloads = [], {**WORKLOADS, **SCALED}
+    if arguments.suite == "foreign":  # importing their packages takes a while
+        names = workloads = importlib.import_module(f"{__package__}.foreign").WORKLOADS
     for name in arguments.workloads or names:
-        workload = {**WORKLOADS, **SCALED}[name]._replace(**changes)
+        workload = workloads[name]._replace(**changes)
         entries = measure(workload, applicable(recipes, workload), arguments.rounds, device, cold=not arguments.warm)
-        floor = floor_seconds(workload) if device == "cpu" and not dist.is_initialized() else None
+        floor = floor_seconds(workload) if device == "cpu" and arguments.suite not in ("ddp", "foreign") else None
         results.append(tables.Result(name, entries, floor))
         show(tables.details(results[-1]), flush=True)
     show(tables.summary(results))

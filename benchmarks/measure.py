@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch._inductor.utils import fresh_cache
@@ -84,6 +85,7 @@ def take_turns(entries, window, rounds):
 
 
 def lasting_bytes(model, workload):
+    """The weights, and two moments for each that is trained."""
     return sum(item.nbytes * (3 if item.requires_grad and not workload.evaluates else 1) for item in model.parameters())
 
 
@@ -91,10 +93,11 @@ def warm_up(name, recipe, workload, model, batches, cold):
     tuned = not name.startswith(("stepfn", "plain loop"))
     if tuned and batches[0][0].ndim == 4 and not batches[0][0].is_xla:
         model = model.to(memory_format=torch.channels_last)
-        batches = [(x.contiguous(memory_format=torch.channels_last), y) for x, y in batches]
+        batches = [(x.contiguous(memory_format=torch.channels_last), *rest) for x, *rest in batches]
     step = recipe(model, workload)
     train = getattr(step, "run", partial(looped, step))
     torch.manual_seed(0)
+    np.random.seed(0)
     with fresh_cache() if cold else contextlib.nullcontext():
         start = time.perf_counter()
         losses = [train([batch]).item() for batch in batches[:WARM_UP_STEPS]]

@@ -26,6 +26,11 @@ def adamw(model, lr=LEARNING_RATE, **options):
     return torch.optim.AdamW(trainable(model), lr, **options)
 
 
+def optimizer_for(model, workload, lr=LEARNING_RATE, **options):
+    """Another project's optimizer is left at its defaults."""
+    return workload.optimizer(trainable(model), lr=LEARNING_RATE) if workload.optimizer else adamw(model, lr, **options)
+
+
 def schedule(optimizer, workload):
     return torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, 100_000) if workload.scheduled else None
 
@@ -39,7 +44,7 @@ def with_stepfn(model, workload, **options):
     if workload.evaluates:
         step = stepfn.make_eval_step(model, **options)
     else:
-        optimizer, params = adamw(model), trainable(model)
+        optimizer, params = optimizer_for(model, workload), trainable(model)
         step = stepfn.make_train_step(
             model,
             optimizer,
@@ -110,7 +115,9 @@ def hand_step(model, workload, optimizer, compute_loss, update, backward=torch.T
 
 def by_hand(model, workload, compile_loss=False, compile_update=False, skip=False, **options):
     params = trainable(model)
-    optimizer = adamw(model, torch.tensor(LEARNING_RATE) if compile_update else LEARNING_RATE, **options)
+    optimizer = optimizer_for(
+        model, workload, torch.tensor(LEARNING_RATE) if compile_update else LEARNING_RATE, **options
+    )
     foreach = True if options or compile_update else None
 
     def update():

@@ -1,4 +1,4 @@
-"""What is trained, and how. Every recipe uses AdamW and a clip norm of 1."""
+"""What is trained, and how. Every recipe clips the norm at 1."""
 
 import random
 from collections.abc import Callable
@@ -34,6 +34,7 @@ class Workload(NamedTuple):
     model: Callable[[], nn.Module]
     batch: Callable[[], tuple[Tensor, ...]]
     loss_fn: Callable = cross_entropy
+    optimizer: Callable | None = None  # of the parameters and the rate; `None` is torch's AdamW
     accumulate: int = 1
     precision: str = "fp32"
     scheduled: bool = False

@@ -42,8 +42,12 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(items):
-    for item in items if null_cuda.IS_LOADED else ():
-        if "cuda" in item.name and item.path.parent.name != "null_cuda" and not item.get_closest_marker("null_cuda"):
+    if not null_cuda.IS_LOADED:
+        return
+    needs_values = set(null_cuda.NEEDS_VALUES.read_text().split())
+    for item in items:
+        on_cuda = "cuda" in item.name.partition("[")[2]
+        if item.path.parent.name != "null_cuda" and (not on_cuda or {item.originalname, item.name} & needs_values):
             item.add_marker(pytest.mark.skip("needs values, which the null CUDA driver does not compute"))
 
 

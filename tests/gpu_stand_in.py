@@ -75,6 +75,7 @@ def install(monkeypatch):
     from stepfn.compiler.check.replays import replay_fault
     from stepfn.compiler.programs import Programs
     from stepfn.compiler.trace.exact_ops import DenseJoins, PlainViews
+    from stepfn.compiler.trace.rectified import RectifiedPooling
 
     monkeypatch.setattr(Programs, "built", _disable_current_modes()(Programs.built))  # guards would notice the tape
     monkeypatch.setattr("stepfn.compiler.cuda.recordings.replay_fault", rewinding(replay_fault))
@@ -82,4 +83,6 @@ def install(monkeypatch):
     monkeypatch.setattr("stepfn.core.internals.is_free_to_read", lambda tensor: False)
     monkeypatch.setattr("stepfn.compiler.cuda.driver.Capturer", Capturer)
     monkeypatch.setattr("stepfn.compiler.inductor.Inductor.compile", interpret)
-    monkeypatch.setattr("stepfn.compiler.inductor.Inductor.rewrites", lambda _: (DenseJoins(), PlainViews()))
+    monkeypatch.setattr(
+        "stepfn.compiler.inductor.Inductor.rewrites", lambda _: (DenseJoins(), PlainViews(), RectifiedPooling())
+    )

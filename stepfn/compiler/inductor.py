@@ -12,12 +12,15 @@ from torch._functorch.compile_utils import fx_graph_cse
 from torch._inductor import config as inductor_config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.cpp_builder import get_cpp_compiler
+from torch._inductor.graph import GraphLowering
 
 from ..core.devices import upload
 from ..parts.backend import Compiled, Pending
 from .cache import drop_truncated_libraries, forget_files
+from .layouts import use_channels_last
 from .trace.draws import draws
 from .trace.exact_ops import DenseJoins, ExactOps, PlainViews
+from .trace.rectified import RectifiedPooling
 from .trace.tracing import PRIVATE, Rewrite
 
 DISTINCT = "stepfn_draw"
@@ -47,7 +50,8 @@ class Inductor:
                 raise RuntimeError("no C++ compiler was found; install g++ or clang, or set CXX") from error
 
     def rewrites(self) -> Sequence[Rewrite]:
-        return (DenseJoins(), PlainViews(), *([ExactOps()] if self.device.type == "cpu" else []))
+        own = {"cpu": [ExactOps()], "cuda": [RectifiedPooling()]}
+        return (DenseJoins(), PlainViews(), *own.get(self.device.type, ()))
 
     def upload(self, tensor: Tensor) -> Tensor:
         return upload(tensor, self.device)
@@ -103,6 +107,10 @@ class Inductor:
         return finish
 
     def _generate(self, functional: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        # Left to itself, Inductor would convert an activation once for the convolution and again for its backward pass.
+        if self.device.type == "cuda" and GraphLowering.decide_layout_opt(functional, is_inference=True):
+            use_channels_last(functional.graph)
+            functional.recompile()
         return compile_fx_inner(functional, *args, **kwargs)
 
     def _built(self, code: Compiled, private: Collection[int], straight: bool) -> Compiled:

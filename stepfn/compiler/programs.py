@@ -1,7 +1,8 @@
 """Compiled programs, found by what they were specialised on."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from ..core.errors import first_line
 from ..core.interrupts import holding
 from ..parts.backend import Compiled, Compilers, GraphCompiler
 from ..parts.plan import TUNING, UPDATE, WHOLE_STEP, Planner
-from ..parts.report import logger
+from ..parts.report import Report, logger
 from .patches import sparing_streams
 from .trace.tracing import Call, Effects, NotYet, Trace, memory_of, trace
 
@@ -131,13 +132,7 @@ class Programs:
         self._attempts += 1
         again = part in self._parts_compiled
         cause = "the optimizer, the sizes or the set of gradients changed" if again else self._cause
-        gradients = torch.is_grad_enabled()
-        with (
-            self._planner.report.compiling(part, cause),
-            sparing_streams(),
-            torch.inference_mode(False),
-            torch.set_grad_enabled(gradients),
-        ):
+        with compiling(self._planner.report, part, cause):
             traced = trace(call, inputs, self._examples, state, compiler.rewrites())
             if part == WHOLE_STEP and max(traced.effects.edited, default=-1) >= len(inputs):
                 raise NotYet("the loss edits a weight, which the check could not tell from the update")
@@ -145,6 +140,14 @@ class Programs:
             compiled = compiler.compile(traced.module, traced.arguments, [values[index] for index in traced.used])()
         self._parts_compiled.add(part)
         return Program(_bind(traced, compiled), traced.size_guard(), traced.effects)
+
+
+@contextlib.contextmanager
+def compiling(report: Report, part: str, cause: str | None) -> Iterator[None]:
+    gradients = torch.is_grad_enabled()
+    with report.compiling(part, cause), sparing_streams(), torch.inference_mode(False):  # noqa: SIM117
+        with torch.set_grad_enabled(gradients):
+            yield
 
 
 def raised(error: Exception) -> str:

@@ -61,6 +61,11 @@ def ragged(count):
     return [masked(valid) for valid in ([8, 3, 0, 5, 0, 0, 7] * count)[:count]]
 
 
+def with_pooling():
+    images = nn.Linear(5, 72), nn.Unflatten(1, (2, 6, 6))
+    return nn.Sequential(*images, nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.Flatten(), nn.Linear(18, 3))
+
+
 def two_groups(model):
     first, *others = model.parameters()
     return optim.Adam([{"params": [first], "lr": 0.03, "amsgrad": True}, {"params": others}], weight_decay=0.1)
@@ -73,6 +78,7 @@ WHOLE_CALLS = {
     "groups": {"optimizer": two_groups, "scheduler": decaying},
     "rmsprop": {"optimizer": lambda model: optim.RMSprop(model.parameters(), 1e-3), "scheduler": decaying},
     "batch norm": {"model": with_batch_norm},
+    "pooling": {"model": with_pooling},
     "accumulating": {"model": with_batch_norm, "accumulate": 3, "clip_norm": 0.1},
     "a mean's size": {"loss_fn": squared_error, "accumulate": 3},
     "counts on the host": {"count_fn": lambda x, y: len(x), "accumulate": 3},
@@ -80,7 +86,6 @@ WHOLE_CALLS = {
 }
 
 
-@pytest.mark.null_cuda
 @pytest.mark.parametrize("name", WHOLE_CALLS)
 def test_each_call_is_one_replay_with_the_hand_loops_numbers(graphs, replays, name):
     twins = Twins(graphs, **WHOLE_CALLS[name])
@@ -120,7 +125,6 @@ SAME_BITS = {
 }
 
 
-@pytest.mark.null_cuda
 @pytest.mark.parametrize("name", SAME_BITS)
 def test_replays_give_the_ordinary_paths_bits_through_skips_odd_shapes_and_a_check(graphs, replays, monkeypatch, name):
     options = SAME_BITS[name]
@@ -190,7 +194,6 @@ def test_an_edit_counts_at_once_and_replays_go_on(graphs, replays, name, accumul
     train_replaying(twins.train, replays, batches(2))
 
 
-@pytest.mark.null_cuda
 def test_a_resumed_run_is_identical(graphs, replays):
     def make():
         model = with_dropout()
@@ -207,7 +210,6 @@ def test_a_resumed_run_is_identical(graphs, replays):
         assert_identical(state_of(its_model), expected)
 
 
-@pytest.mark.null_cuda
 def test_changing_betas_leave_the_update_out_of_the_graph(graphs, replays):
     twins = Twins(graphs, optimizer=adamw, scheduler=partial(lr_scheduler.OneCycleLR, max_lr=0.05, total_steps=30))
     twins.train(batches(16))
@@ -215,7 +217,6 @@ def test_changing_betas_leave_the_update_out_of_the_graph(graphs, replays):
     assert "loss=replay, update=fused, joined=False" in plan(twins.step)
 
 
-@pytest.mark.null_cuda
 def test_a_changing_float_and_several_sizes_are_replayed(graphs, replays):
     twins = Twins(graphs, loss_fn=lambda model, x, y, weight: cross_entropy(model, x, y) * (1 - weight / 2))
     data = [(*batch(5 + call % 3), call / 70) for call in range(46)]
@@ -232,7 +233,6 @@ def test_a_batch_that_is_reused_and_then_sliced(graphs, replays):
     assert len(replays) > 8
 
 
-@pytest.mark.null_cuda
 @pytest.mark.parametrize("context", [torch.enable_grad, torch.inference_mode])
 def test_an_eval_step_follows_the_training(graphs, replays, context):
     twins = Twins(graphs, with_batch_norm)
@@ -262,7 +262,6 @@ def test_a_replay_that_goes_stale_is_caught_before_it_is_used(graphs, caplog, mo
     assert "loss=graph, update=fused, joined=False" in plan(twins.step)
 
 
-@pytest.mark.null_cuda
 def test_a_capture_that_fails_leaves_the_device_usable(graphs, caplog, monkeypatch):
     from stepfn.compiler.cuda.calls import Calls
 

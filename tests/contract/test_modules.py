@@ -116,7 +116,7 @@ def test_counts_and_autocast(cpu, options):
     if "accumulate" in options:
         model = copy.deepcopy(twins.model)
         step = cpu.train_step(model, torch.optim.SGD(model.parameters(), 0.0), 2, loss_fn=branching)
-        joined = cross_entropy(model, *map(torch.cat, zip(*data[-2:])))
+        joined = sum(branching(model, *args) * count_labels(*args) for args in data[-2:]) / 12
         assert_close([step(*args) for args in data][-1].window_loss, joined)
 
 
@@ -153,7 +153,9 @@ def test_checkpointed_blocks_share_their_code_and_still_drop_their_activations(c
         return np.cumsum([event.nbytes() for event in events if event.name() == "[memory]"]).max()
 
     expected = ["Block"] * (1 + reentrant)
-    twins = train_in_modules(cpu, lambda: Checkpointing(reentrant), cross_entropy, batches(4, 2048), expected, tolerance=1e-4)
+    twins = train_in_modules(
+        cpu, lambda: Checkpointing(reentrant), cross_entropy, batches(4, 2048), expected, tolerance=1e-4
+    )
     eager = cpu._replace(compile=False).train_step(twins.hand.model, twins.hand.optimizer)
     ours, checkpointed, twins.hand.model.reentrant = peak_of(twins.step), peak_of(eager), None
     assert ours <= 1.1 * checkpointed < 0.6 * peak_of(eager)
@@ -188,7 +190,7 @@ def test_a_compiled_module_can_be_differentiated_twice(cpu):
     def loss_fn(model, x, y):
         return penalised(model, x, y) if y.sum() % 2 else cross_entropy(model, x, y)
 
-    train_in_modules(cpu, with_dropout, loss_fn, batches(9), ["Sequential"], tolerance=1e-4)
+    train_in_modules(cpu, with_dropout, loss_fn, batches(9), ["Sequential"] * 2, tolerance=1e-4)
 
 
 def physics(model, x, y):
@@ -259,7 +261,7 @@ def test_sizes_sam_evaluation_and_resuming(cpu):
     assert_identical(state_of(other), state_of(model))
     evaluate, reference = cpu.eval_step(model, loss_fn=branching), copy.deepcopy(model).eval()
     for args in (batch(size) for size in (8, 8, 8, 4, 5, 6, 7, 9)):
-        assert_close(evaluate(*args).loss, cross_entropy(reference, *args))
+        assert_close(evaluate(*args).loss, branching(reference, *args))
     assert compiled_modules(evaluate) == ["Sequential"] * 2
 
 

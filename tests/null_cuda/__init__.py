@@ -6,6 +6,7 @@ import types
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+NEEDS_VALUES = Path(__file__).with_name("needs_values.txt")  # the contract suite's tests that cannot run on it
 IS_LOADED = hasattr(ctypes.pythonapi, "null_cuda_counts")
 # A launch is a kernel, a library call, a memset or a copy within the device. What a capture records is not counted.
 COUNTED = ("launches", "waits", "uploads", "downloads", "graph_launches")

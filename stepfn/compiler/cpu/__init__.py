@@ -13,11 +13,11 @@ from ...parts.backend import Compiled
 from ...parts.report import Report
 from ..bodies import UpdateState
 from ..inductor import Inductor
+from ..layouts import use_channels_last
 from ..trace.optimizers import Layout
 from ..trace.tracing import Rewrite
 from .bundles import bundled_kernels, start_preparing, wait_for_kernels
 from .kernels import FastKernels, RecomputedSilu, has_onednn
-from .layouts import use_channels_last
 from .pooling import MaxPooling
 from .tensorwise import start_update
 from .update_kernels import Kernels

@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..layouts import channels_last, is_channels_first
 from ..trace.opaque import define, twin
-from .layouts import channels_last, is_channels_first
 
 aten = torch.ops.aten
 

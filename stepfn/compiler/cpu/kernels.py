@@ -12,11 +12,11 @@ from torch._decomp import decomposition_table
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...body.mean import at_least_float32
+from ..layouts import stored
 from ..trace.opaque import define
 from ..trace.stand_ins import typical
 from ..trace.tracing import Rewrite, Rewriting, in_backward
 from .convolutions import convolve, convolve_backward
-from .layouts import stored
 
 aten = torch.ops.aten
 

@@ -12,8 +12,7 @@ from ...parts.backend import Compiled, GraphCompiler, Pending
 from ...parts.plan import UPDATE
 from ...parts.report import Report
 from ..flat import is_flat, start_kernel
-from ..patches import sparing_streams
-from ..programs import Unsettled
+from ..programs import Unsettled, compiling
 from ..trace.optimizers import Layout, traced_step
 from ..trace.stand_ins import check_plain
 
@@ -42,7 +41,7 @@ class Kernels:
         if form not in self._found:
             if len(self._found) >= MOST_KERNELS:
                 raise Unsettled
-            with self._report.compiling(UPDATE, None), sparing_streams(), torch.inference_mode(False):
+            with compiling(self._report, UPDATE, None):
                 self._found[form] = _compile(compiler, form, arguments)
         return self._found[form]
 

@@ -8,16 +8,15 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, optim
 from torch.optim import Optimizer
-from torch.optim.adam import adam
-from torch.optim.sgd import sgd
 
 from ...body.close import Outcome, apply_update
 from ...body.health import Health
 from ...body.mean import Mean
-from ...body.norms import Policy, Verdict, norm_of
-from ...core import bulk
+from ...body.norms import Policy, Verdict
+from ...core import bulk, internals
 from ...core.trees import leaves_of
 from ...parts.optimizers import owned_parameters
 from ...parts.recipe import Recipe
@@ -63,10 +62,11 @@ def program(build: Callable[[list[Tensor], Call], Program], recipe: Recipe, layo
     @torch.no_grad()
     def run(_: list[Any], call: Callable[[], Call]) -> Outcome:
         state = UpdateState(*call().state)
-        outcome, rates, control = judge(_tensors(_scalars(state)), None)
+        outcome, rates, advance, control = judge(_tensors(_scalars(state)), None)
         for rate, (group, members) in zip(rates, _groups(recipe.optimizers, state)):
-            if members:
-                (_adam if "betas" in group else _sgd)(group, members, lr=rate, fused=True, **control)
+            for dtype in dict.fromkeys(param.dtype for param, *_ in members):
+                alike = [member for member in members if member[0].dtype == dtype]
+                (_adam if "betas" in group else _sgd)(group, alike, advance, lr=rate, **control)
         return outcome  # type: ignore[no-any-return]
 
     return Program(run, elementwise=True)
@@ -74,8 +74,9 @@ def program(build: Callable[[list[Tensor], Call], Program], recipe: Recipe, layo
 
 def _scalars(state: UpdateState) -> tuple[Any, ...]:
     window = state.window
-    norm = norm_of([grad for grad in window.grads if grad is not None]) if state.norm is None else state.norm
-    return state.health, state.scheduled, norm, window.loss, window.items, state.tainted
+    grads = [grad for grad in window.grads if grad is not None]
+    norms = internals.wide_norms(grads) if state.norm is None else F.pad(state.norm[None], (0, len(grads) - 1))
+    return state.health, state.scheduled, norms, window.loss, window.items, state.tainted
 
 
 def _tensors(scalars: tuple[Any, ...]) -> list[Tensor]:
@@ -83,9 +84,9 @@ def _tensors(scalars: tuple[Any, ...]) -> list[Tensor]:
 
 
 def _judged(
-    policy: Policy, places: list[int], inputs: list[Any], health: Health, scheduled: Tensor, norm: Tensor, *window: Any
-) -> tuple[Outcome, list[Tensor], dict[str, Tensor | None]]:
-    loss, items, tainted = window
+    policy: Policy, places: list[int], inputs: list[Any], health: Health, scheduled: Tensor, norms: Tensor, *window: Any
+) -> tuple[Outcome, list[Tensor], Tensor, dict[str, Tensor | None]]:
+    (loss, items, tainted), norm = window, torch.linalg.vector_norm(norms)
     verdicts: list[Verdict] = []
     mean = Mean(loss, {norm: norm}, 1 if items is None else items)
     outcome = apply_update(health, policy, lambda _, verdict: verdicts.append(verdict), mean, tainted, norm)
@@ -94,7 +95,7 @@ def _judged(
         "found_inf": None if skipped is None else skipped.float(),
         "grad_scale": None if factor is None else factor.reciprocal(),
     }
-    return outcome, [scheduled[place].float() for place in places], control
+    return outcome, [scheduled[place].float() for place in places], (~outcome.skipped).float(), control
 
 
 def _places_of_rates(layout: Layout) -> list[int]:
@@ -122,16 +123,18 @@ def _state_names(group: Group) -> list[str]:
     return ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else []), "step"]
 
 
-def _adam(group: Group, members: list[Member], **control: Any) -> None:
+def _adam(group: Group, members: list[Member], advance: Tensor, **control: Any) -> None:
     params, grads, states = map(list, zip(*members))
     names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
-    held = [[state[name] for state in states] if name in _state_names(group) else [] for name in names]
-    settings = {name: group[name] for name in ("amsgrad", "weight_decay", "eps", "maximize", "decoupled_weight_decay")}
-    adam(params, grads, *held, beta1=group["betas"][0], beta2=group["betas"][1], **settings, **control)  # type: ignore[arg-type]
+    held: Any = [[state[name] for state in states] if name in _state_names(group) else [] for name in names]
+    settings = {name: group[name] for name in ("amsgrad", "weight_decay", "eps", "maximize")}
+    torch._foreach_add_(held[-1], [advance] * len(params))
+    kernel: Any = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    kernel(params, grads, *held, beta1=group["betas"][0], beta2=group["betas"][1], **settings, **control)
 
 
-def _sgd(group: Group, members: list[Member], **control: Any) -> None:
+def _sgd(group: Group, members: list[Member], advance: Tensor, **control: Any) -> None:
     params, grads, states = map(list, zip(*members))
-    held = [state["momentum_buffer"] if group["momentum"] else None for state in states]
+    held = [state["momentum_buffer"] for state in states] if group["momentum"] else []
     settings = {name: group[name] for name in ("weight_decay", "momentum", "dampening", "nesterov", "maximize")}
-    sgd(params, grads, held, **settings, **control)
+    torch._fused_sgd_(params, grads, held, is_first_step=False, **settings, **control)

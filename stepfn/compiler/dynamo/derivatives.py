@@ -23,6 +23,8 @@ def recorded_derivatives() -> Iterator[None]:
     handlers = {**TorchInGraphFunctionVariable._get_handlers(), torch.autograd.grad: _gradients}
     switch, checkpoint = TensorVariable.method_requires_grad_, CheckpointHigherOrderVariable.call_function
 
+    call_method = TensorVariable.call_method
+
     def requires_grad_(variable: Any, tx: Any, requires_grad: Any = True) -> Any:
         wanted = requires_grad is True or requires_grad.as_python_constant() is True
         if not wanted or variable.requires_grad or variable.python_type() is nn.Parameter:
@@ -32,6 +34,11 @@ def recorded_derivatives() -> Iterator[None]:
         variable.requires_grad = True
         return variable
 
+    def with_method(variable: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if name == "requires_grad_":
+            return requires_grad_(variable, tx, *args, **kwargs)
+        return call_method(variable, tx, name, args, kwargs)
+
     def refusing(*args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled():
             raise NotImplementedError(CHECKPOINTS)
@@ -39,7 +46,8 @@ def recorded_derivatives() -> Iterator[None]:
 
     with (
         patched(TorchInGraphFunctionVariable, "_get_handlers", lambda: handlers),
-        patched(TensorVariable, "method_requires_grad_", requires_grad_),
+        patched(TensorVariable, "call_method", with_method),
+        patched(TensorVariable, "method_requires_grad_", requires_grad_),  # for `x.requires_grad = True`
         patched(CheckpointHigherOrderVariable, "call_function", refusing),
     ):
         yield

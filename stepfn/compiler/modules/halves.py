@@ -50,6 +50,7 @@ class _Joint(Rewrite):
         self.firsts = [first.setdefault(id(x), at) if isinstance(x, Tensor) else None for at, x in enumerate(outputs)]
         self.differentiable = [at for at, first in enumerate(self.firsts) if at == first and outputs[at].requires_grad]
         marked = [at for at in self.differentiable if at < self._graph.marked]
+        marked = [at for at in marked if not outputs[at].ndim] or marked  # a loss comes with its logits
         self.roots = marked if self._wanted is None else list(self._wanted)
         results = handed_out(outputs, inputs)
         if self.roots:
@@ -73,7 +74,7 @@ def gradients(roots: list[Tensor], inputs: Sequence[Any], arriving: Sequence[Any
 
 
 def compile_halves(compiler: GraphCompiler, graph: CapturedGraph, inputs: Sequence[Any], roots: Any) -> Halves:
-    """`roots` are the outputs that get a gradient; `None` stands for all that the module returns."""
+    """`roots` are the outputs that get a gradient; `None` asks for a guess."""
     joint = _Joint(graph, roots)
     traced = trace(Call(joint.body, ()), inputs, graph.examples, [], (*compiler.rewrites(), joint))
     if any(inputs[at].requires_grad for at in traced.effects.changed):

@@ -23,7 +23,7 @@ from ..check import next_check
 from ..check.modules import module_fault
 from ..dynamo.frontend import CapturedGraph, CaptureError, Frontend, mark
 from ..dynamo.graphs import FREE_CAPTURES, has_lazy_tensors, objection, shapes_in, values_in
-from ..patches import sparing_streams
+from ..programs import compiling
 from ..trace.tracing import in_backward
 from .calls import ModuleCall
 from .halves import Halves, compile_halves
@@ -31,7 +31,8 @@ from .halves import Halves, compile_halves
 # With fewer operations, a graph gains less than its call costs.
 FEWEST_OPERATIONS = 3
 
-_serving: dict[nn.Module, "Regions"] = {}
+# By `id`, here and below, since a torchmetrics module's hash changes with its state.
+_serving: dict[int, "Regions"] = {}
 
 
 class _Leave(Exception):
@@ -56,8 +57,8 @@ class Regions:
     def __init__(self, model: nn.Module, backend: Backend, compilers: Compilers, planner: Planner) -> None:
         self._model, self._backend, self._compilers, self._planner = model, backend, compilers, planner
         self._by_kind: dict[Hashable, _Region] = {}
-        self._regions: dict[nn.Module, _Region] = {}
-        self._forwards: dict[nn.Module, Any] = {}
+        self._regions: dict[int, _Region] = {}
+        self._forwards: dict[int, Any] = {}
         self._variants: dict[tuple[CapturedGraph, Any], list[_Variant]] = {}
         self._roots: dict[CapturedGraph, tuple[int, ...]] = {}  # where the first guess was wrong
         # Of the call in progress. A checkpoint's second pass must take the route of its first.
@@ -69,15 +70,15 @@ class Regions:
     def serving(self, may_capture: bool) -> Iterator[None]:
         """Around a forward pass and its backward pass, which may run modules again."""
         self._thread, self._may_capture, self._chosen, self._failing = threading.get_ident(), may_capture, {}, set()
-        modules = [module for module in _candidates(self._model) if _serving.setdefault(module, self) is self]
+        modules = [module for module in _candidates(self._model) if _serving.setdefault(id(module), self) is self]
         try:
             for module in modules:
-                vars(module)["forward"] = self._forwards.setdefault(module, partial(_forward, module))
+                vars(module)["forward"] = self._forwards.setdefault(id(module), partial(_forward, module))
             yield
         finally:
             for module in modules:
-                del _serving[module]
-                if vars(module).get("forward") is self._forwards.get(module, ...):
+                del _serving[id(module)]
+                if vars(module).get("forward") is self._forwards.get(id(module), ...):
                     del vars(module)["forward"]
         for region in self._failing:  # only now is it clear that the batch was not to blame
             region.failed = True
@@ -86,7 +87,7 @@ class Regions:
         """The result, in a tuple. `None` leaves the call to the module's Python, and then nothing has run."""
         if self._busy or not (threading.get_ident() == self._thread or in_backward()):
             return None
-        region = self._regions.get(module) or self._regions.setdefault(module, self._region_of(module))
+        region = self._regions.get(id(module)) or self._regions.setdefault(id(module), self._region_of(module))
         if region.failed or torch._C._are_functorch_transforms_active():
             return None
         arguments = (module, args, kwargs)
@@ -168,14 +169,12 @@ class Regions:
         return variant.halves
 
     def _compile(self, part: str, graph: CapturedGraph, inputs: Sequence[Any], roots: Any) -> Halves | None:
-        gradients = torch.is_grad_enabled()
         for compiler in filter(
             None, (self._compilers.tuned if self._planner.plan.tuned else None, self._compilers.plain)
         ):
             try:
-                with self._planner.report.compiling(part, graph.cause), sparing_streams():
-                    with torch.inference_mode(False), torch.set_grad_enabled(gradients):
-                        return compile_halves(compiler, graph, inputs, roots)
+                with compiling(self._planner.report, part, graph.cause):
+                    return compile_halves(compiler, graph, inputs, roots)
             except Exception as error:
                 logger.debug("Compiling %s failed: %s", part, first_line(error), exc_info=True)
         return None
@@ -195,11 +194,11 @@ class Regions:
 
 def _candidates(model: nn.Module) -> Iterator[nn.Module]:
     """What the user has compiled is left to that."""
-    found, seen = [model], {model}
+    found, seen = [model], {id(model)}
     for module in found:
         if not internals.is_compiled(module):
-            children = [child for child in module.children() if child not in seen]
-            seen.update(children)
+            children = [child for child in module.children() if id(child) not in seen]
+            seen.update(map(id, children))
             found += children
             is_torchs_own = not children and type(module).__module__.startswith("torch.")
             if not is_torchs_own and "forward" not in vars(module) and type(module).forward is not nn.Module.forward:
@@ -217,7 +216,7 @@ def _python(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """In a module's place for a while. A copy that is made meanwhile keeps it, and only runs its Python."""
     if not torch.compiler.is_dynamo_compiling():
-        regions = _serving.get(module)
+        regions = _serving.get(id(module))
         if result := regions and regions.call(module, args, kwargs):
             return result[0]
     return type(module).forward(module, *args, **kwargs)

@@ -9,7 +9,7 @@ from torch._inductor import test_operators  # noqa: F401 (it defines `realize`)
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
-from ..trace.stand_ins import typical
+from .trace.stand_ins import typical
 
 aten = torch.ops.aten
 
