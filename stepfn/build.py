@@ -60,7 +60,7 @@ def make_train_step(
         hooks: One `Hooks` or several, run in order.
         skip_nonfinite: Leave everything as it was after a window whose gradient is not finite.
         compile: `"auto"` compiles what it can from the third call on; `True` compiles at once, and raises if the loss
-            cannot be captured; `False` runs eagerly.
+            cannot be captured; `False` runs eagerly; `"graphs"` is `"auto"` with CUDA graphs.
 
     Raises:
         StepError: An argument is not valid. Nothing has been moved or changed.

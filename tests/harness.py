@@ -136,7 +136,10 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 
 def compiles(step):
-    return [line for line in step.explain().splitlines() if line.startswith("Compiled")]
+    """On CUDA, less the update's first, which is always apart."""
+    lines = [line for line in step.explain().splitlines() if line.startswith("Compiled")]
+    apart = [line for line in lines if line.startswith("Compiled the update") and "device=cuda" in repr(step)][:1]
+    return [line for line in lines if not any(line is first for first in apart)]
 
 
 def assert_wholly_compiled(step):

@@ -238,7 +238,7 @@ def test_eager_and_compiled_agree_on_one_model(compiled):
     optimizer = sgd(model)
     eager, fast = (item.train_step(model, optimizer, 2) for item in (compiled._replace(compile=False), compiled))
     assert_agree(eager, fast, [batch()])
-    assert "Compiled the whole step" in fast.explain()
+    assert ("Compiled forward" if compiled.backend == "cuda" else "Compiled the whole step") in fast.explain()
 
 
 def test_agree_catches_a_loss_that_differs_once_compiled(compiled):

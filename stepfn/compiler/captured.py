@@ -26,7 +26,7 @@ from .check.passes import PassCheck, Training, Trial
 from .cuda.calls import Calls, Request
 from .cuda.recordings import Job, Recordings
 from .dynamo.frontend import CapturedGraph
-from .dynamo.graphs import GUARDS_WORK, LossGraphs, Traced, is_watched
+from .dynamo.graphs import LossGraphs, Traced, guards_work, is_watched
 from .dynamo.rules import CapturedRule, RuleGraphs
 from .modules.regions import Regions
 from .programs import Programs, Ready, raised
@@ -74,7 +74,7 @@ class Captured:
         planner, graphs = self._planner, self._graphs
         if planner.plan.is_captured and not graphs.has_failed:
             return without_users_compile(self._forward)
-        suits = GUARDS_WORK and self._backend.device.type != "xla" and not (planner.distrusts_loss or is_watched())
+        suits = guards_work() and self._backend.device.type != "xla" and not (planner.distrusts_loss or is_watched())
         return self._regions.serving(not graphs.is_a_one_off(batch)) if suits else contextlib.nullcontext()
 
     def evaluate(self, batch: Batch) -> Pass | None:

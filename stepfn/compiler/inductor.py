@@ -50,7 +50,7 @@ class Inductor:
                 raise RuntimeError("no C++ compiler was found; install g++ or clang, or set CXX") from error
 
     def rewrites(self) -> Sequence[Rewrite]:
-        own = {"cpu": [ExactOps()], "cuda": [RectifiedPooling()]}
+        own: dict[str, list[Rewrite]] = {"cpu": [ExactOps()], "cuda": [RectifiedPooling()]}
         return (DenseJoins(), PlainViews(), *own.get(self.device.type, ()))
 
     def upload(self, tensor: Tensor) -> Tensor:

@@ -101,7 +101,7 @@ class Updates(Programs):
         window = self.flat(mean, owned, weighted=False)
         tensors = [*owned.params, *reading.tensors, *window.tensors()]
         call = partial(Call, step_each, State(contents, reading, health, window, tainted))
-        key = (contents.outline, window.key(), len(set(map(id, reading.tensors))))
+        key = (contents.outline, reading.surroundings, window.key(), len(set(map(id, reading.tensors))))
         try:
             return self.find(UPDATE, key, reading.numbers, tensors, call)
         except MoreVary:

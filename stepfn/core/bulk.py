@@ -60,7 +60,8 @@ def copy_all_if_(condition: Tensor, targets: Sequence[Tensor], sources: Sequence
         else:
             target.copy_(torch.where(condition, source, target))
     if old:
-        chosen = torch.where(condition, *torch.cat(new + old).chunk(2))
+        wanted, present = torch.cat(new + old).chunk(2)
+        chosen = torch.where(condition, wanted, present)
         internals.copy_all_(old, chosen.split([part.numel() for part in old]))
 
 
@@ -68,8 +69,8 @@ def lerp_all_unless_(refused: Tensor, starts: list[Tensor], ends: list[Tensor], 
     """Where `refused`, `starts` stay as they are, though `ends` be NaN. The pairs must pass `can_fuse`."""
     flag, rate = refused.float(), -weight
     for dtype in dict.fromkeys(start.dtype for start in starts):
-        pairs = [pair for pair in zip(starts, ends) if pair[0].dtype == dtype]
-        internals.fused_lerp_(*map(list, zip(*pairs)), negated_weight=rate, refused=flag)
+        own_starts, own_ends = ([tensor for tensor in side if tensor.dtype == dtype] for side in (starts, ends))
+        internals.fused_lerp_(own_starts, own_ends, rate, flag)
 
 
 def zeros_like(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -178,7 +178,7 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
 @contextlib.contextmanager
 def adapting_lengths(adapt: Callable[[Tensor], Tensor]) -> Iterator[None]:
     """For this thread, the lengths given to `pack_padded_sequence` go through `adapt`."""
-    thread, functions = threading.get_ident(), vars(torch._VF)  # type: ignore[attr-defined]
+    thread, functions = threading.get_ident(), vars(torch._VF)
     with _adapters_lock:
         _adapters.append((thread, adapt))
         functions["_pack_padded_sequence"] = _pack

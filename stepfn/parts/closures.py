@@ -129,7 +129,8 @@ def wants_closure(optimizers: Sequence[Optimizer], has_rule: bool) -> bool:
     for optimizer in optimizers:
         _check_drivable(optimizer, alone=len(optimizers) == 1, has_rule=has_rule)
     optimizer = optimizers[0]
-    may_need = len(optimizers) == 1 and takes_a_closure(type(optimizer)) and not only_reads_its_closure(optimizer)
+    kind: Any = type(optimizer)
+    may_need = len(optimizers) == 1 and takes_a_closure(kind) and not only_reads_its_closure(optimizer)
     return needs_closure(optimizer) or may_need
 
 

@@ -17,10 +17,10 @@ REPEATING = (ast.For, ast.While, ast.Lambda, ast.FunctionDef, ast.ListComp, ast.
 
 def only_reads_its_closure(optimizer: Optimizer) -> bool:
     """Whether a third party's `step` takes a closure, and its source and any inner optimizer's show that much."""
-    kind = type(optimizer)
+    kind: Any = type(optimizer)
     if not takes_a_closure(kind):
         return False
-    inner = [type(value) for value in vars(optimizer).values() if isinstance(value, Optimizer)]
+    inner: list[Any] = [type(value) for value in vars(optimizer).values() if isinstance(value, Optimizer)]
     return all(map(_is_plain, (kind, *inner)))
 
 

@@ -75,10 +75,8 @@ class TrainStep(Step):
             self._closures = ClosureDriver(recipe.optimizers[0], recipe.forward.model, recipe.policy)
         self._latest_basis: Basis | None = None
         self._replays = recipe.replays
-        # Whether user code or a collective runs after backward.
-        self._may_fail_late = any(
-            (recipe.hooks.after_backward, recipe.hooks.before_update, recipe.replays, self._ranks)
-        )
+        # The window must survive user code or a collective that raises.
+        self._closing_may_fail = any((recipe.hooks.before_update, recipe.replays, self._ranks))
 
     @property
     def pending(self) -> int:
@@ -112,7 +110,7 @@ class TrainStep(Step):
         window = self._window
         if window is None:
             return None
-        if self._may_fail_late:
+        if self._closing_may_fail:
             copies = {param: grad.clone() for param, grad in window.mean.grads.items()}
             window = window._replace(mean=window.mean._replace(grads=copies))
         return self._close_window(window, aux=None, routine=False)
@@ -191,7 +189,8 @@ class TrainStep(Step):
         if result.outcome is not None:
             return self._finish(result.loss, result.aux, size, saved, result.outcome)
         added = result.mean()
-        mean = merge(mean, added if closes else added._replace(loss=added.loss.clone()), self._may_fail_late)
+        may_fail = bool(self._recipe.hooks.after_backward) or (closes and self._closing_may_fail)
+        mean = merge(mean, added if closes else added._replace(loss=added.loss.clone()), may_fail)
         recorded += () if record is None else (record._replace(items=result.items),)
         window = Window(self._windows_closed, mean, size, result.loss, saved, recorded, basis)
         self._passes.after_backward(window, self._health)

@@ -115,6 +115,8 @@ class Signed(torch.optim.SGD):
     ids=["sparse", "checkpoint", "subclass", "rprop"],
 )
 def test_what_cannot_be_captured_says_why_once(setup, caplog, model, optimizer, reason):
+    if model is mlp and setup.on_cpu:
+        pytest.skip("the CPU compiles any optimizer's step")
     if model in (Sparse, Checkpointed):
         setup.skip_on_xla("sparse tensors or torch.utils.checkpoint")
     if model is Checkpointed and not setup.on_cpu:
@@ -184,7 +186,9 @@ def test_a_short_last_batch_costs_no_compile(compiled):
     twins = Twins(compiled)
     twins.train([*batches(20), batch(3)] * 4)
     assert sum("forward" in line for line in compiles(twins.step)) == 1
-    assert len(compiles(twins.step)) == (1 if compiled.on_cpu else 2)  # an accelerator compiles that batch's update
+    assert len(compiles(twins.step)) == (
+        1 if compiled.backend in ("cpu", "cuda") else 2
+    )  # an accelerator compiles that batch's update
 
 
 class Attending(nn.Module):
@@ -203,7 +207,7 @@ def test_varying_lengths_cost_few_compiles(compiled):
     lengths = [5, 5, 5, *range(2, 8 if compiled.backend == "xla" else 30), 4, 5]
     twins.train([tuple(torch.randint(7, (2, 4, length))) for length in lengths])
     assert_wholly_compiled(twins.step)
-    assert len(compiles(twins.step)) == (2 if compiled.on_cpu else 3)
+    assert len(compiles(twins.step)) == (2 if compiled.backend in ("cpu", "cuda") else 3)
     assert "the shapes changed" in compiles(twins.step)[-1]
 
 
@@ -220,7 +224,7 @@ def test_a_loss_that_never_settles_stops_compiling(compiled, caplog):
         compiled, loss_fn=lambda model, x, y, name: cross_entropy(model, x, y) * len(name.split()), steps_down=True
     )
     twins.train([(*batch(), "a " * index) for index in range(1, 16)])
-    assert len(compiles(twins.step)) <= 9
+    assert len([line for line in compiles(twins.step) if "the module" not in line]) <= 9
     assert len(said(caplog)) == 1
 
 

@@ -1,6 +1,7 @@
 """Faults planted in the compiled step must not reach the weights, and honest rounding must not pass for one."""
 
 import random
+import re
 import threading
 
 import pytest
@@ -117,7 +118,7 @@ def test_a_planted_fault_never_reaches_the_weights(compiled, caplog, loss_fn):
     (warning,) = found(caplog)
     assert PLANTED[loss_fn] in warning
     assert PLANTED[loss_fn] in twins.step.explain()
-    assert "loss=eager, update=graph" in plan(twins.step)
+    assert re.search("loss=eager, update=(graph|fused)", plan(twins.step))
 
 
 @pytest.mark.parametrize(
@@ -133,6 +134,8 @@ def test_one_small_gradient_is_caught_on_every_route(cpu, caplog, options):
 
 @pytest.mark.parametrize("where", ["loss", "rule"])
 def test_a_fault_under_a_rule(compiled, caplog, where):
+    if where == "rule" and compiled.backend == "cuda":
+        pytest.skip("on CUDA a rule runs as Python")
     sam = stepfn.sam()
 
     def rule(params, grads, grad_at):
@@ -218,6 +221,7 @@ def test_a_wrong_update(compiled, caplog, monkeypatch, model, optimizer):
         return twin
 
     monkeypatch.setattr(optimizers, "_stand_in", hasty)
+    monkeypatch.setattr("stepfn.compiler.cuda.fused.suits", lambda *_: False)
     twins.train(batches(5))
     (warning,) = found(caplog)
     assert "the update of 0.weight differs" in warning

@@ -199,3 +199,33 @@ def test_muon_compiles_once_for_each_shape(cpu):
     twins = Twins(cpu, model, lambda model: optim.Muon(model.parameters(), 1e-3), tolerance=1e-3)
     twins.train(batches(4))
     assert "update=pieces" in plan(twins.step)
+
+
+SETTINGS = {"scale": 1.0}
+
+
+class Reading(optim.SGD):
+    scale = 1.0
+
+    def __init__(self, params, source):
+        super().__init__(params, 0.1)
+        self.source, self.halved, self.given = source, set(), lambda: SETTINGS["scale"]
+
+    def step(self):
+        for place, param in enumerate(self.param_groups[0]["params"]):
+            outside = self.given() if self.source == "function" else SETTINGS["scale"] * self.scale
+            param.grad.mul_(outside * getattr(param, "scale", 1.0) * (0.5 if place in self.halved else 1.0))
+        super().step()
+
+
+@pytest.mark.parametrize("source", ["function", "global", "class", "parameter", "set"])
+def test_what_it_reads_elsewhere_takes_effect(cpu, monkeypatch, source):
+    twins = Twins(cpu, mlp, lambda model: Reading(model.parameters(), source), steps_down=source == "function")
+    twins.train(batches(5))
+    changes = {
+        "class": lambda *_: monkeypatch.setattr(Reading, "scale", 0.5),
+        "parameter": lambda model, _: setattr(model[0].weight, "scale", 0.5),
+        "set": lambda _, optimizer: optimizer.halved.add(0),
+    }
+    twins.edit(changes.get(source, lambda *_: monkeypatch.setitem(SETTINGS, "scale", 0.5)))
+    twins.train(batches(3))

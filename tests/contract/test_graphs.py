@@ -275,3 +275,16 @@ def test_a_capture_that_fails_leaves_the_device_usable(graphs, caplog, monkeypat
     later = Twins(graphs, nn.Sequential(mlp(), nn.Dropout(0.0)).cpu, sgd)
     later.train(batches(8))
     assert "loss=replay" in plan(later.step)
+
+
+@pytest.mark.parametrize("optimizer", [sgd, adamw])
+def test_a_wrong_fused_update_gives_way_to_generated_code(graphs, caplog, monkeypatch, optimizer):
+    from stepfn.compiler.cuda import fused
+
+    for name in ("_sgd", "_adam"):
+        right = getattr(fused, name)
+        monkeypatch.setattr(fused, name, lambda *args, lr, right=right, **rest: right(*args, lr=lr * 1.02, **rest))
+    twins = Twins(graphs, optimizer=optimizer, steps_down=True)
+    twins.train(batches(8))
+    assert "the update of 0.weight differs" in caplog.text
+    assert "loss=replay, update=graph" in plan(twins.step)

@@ -8,6 +8,7 @@ import torch
 
 from stepfn import StepError
 
+from .. import null_cuda
 from ..harness import adamw, batch, batches, mlp, sgd, with_batch_norm
 
 
@@ -18,8 +19,8 @@ def live_tensors():
 
 @pytest.mark.kernels
 def test_memory_is_flat_over_ten_thousand_steps(setup):
-    if setup.backend == "xla":
-        pytest.skip("ten thousand steps take minutes on XLA's CPU device")
+    if setup.backend == "xla" or null_cuda.IS_LOADED:
+        pytest.skip("ten thousand steps take minutes on XLA's CPU device and on the null CUDA driver")
     model, args = mlp(), batch()
     optimizer = adamw(model)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9999)

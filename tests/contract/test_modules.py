@@ -1,7 +1,9 @@
 """A loss that cannot be one graph runs as Python, around compiled modules."""
 
 import copy
+import inspect
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -123,21 +125,26 @@ def test_counts_and_autocast(cpu, options):
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.body = nn.Sequential(nn.Linear(5, 64), nn.Tanh(), nn.Dropout(0.2), nn.Linear(64, 5))
+        self.body = nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Dropout(0.2), nn.Linear(32, 32))
 
     def forward(self, x):
         return x + self.body(x)
 
 
+def repeated(block, x):
+    return block(block(block(x)))
+
+
 class Checkpointing(nn.Module):
     def __init__(self, reentrant):
         super().__init__()
-        self.reentrant, self.blocks, self.head = reentrant, nn.ModuleList(Block() for _ in range(4)), nn.Linear(5, 3)
+        self.reentrant, self.blocks, self.head = reentrant, nn.ModuleList(Block() for _ in range(8)), nn.Linear(32, 3)
 
     def forward(self, x):
-        x = x.clone().requires_grad_()
+        x = F.pad(x, (0, 27)).requires_grad_() / 4
         for block in self.blocks:
-            x = block(x) if self.reentrant is None else checkpoint(block, x, use_reentrant=self.reentrant)
+            thrice = partial(repeated, block)
+            x = thrice(x) if self.reentrant is None else checkpoint(thrice, x, use_reentrant=self.reentrant)
         return self.head(x)
 
 
@@ -152,7 +159,7 @@ def test_checkpointed_blocks_share_their_code_and_still_drop_their_activations(c
         events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
         return np.cumsum([event.nbytes() for event in events if event.name() == "[memory]"]).max()
 
-    expected = ["Block"] * (1 + reentrant)
+    expected = ["Block"] * (1 + 2 * reentrant)  # its first pass takes no gradient
     twins = train_in_modules(
         cpu, lambda: Checkpointing(reentrant), cross_entropy, batches(4, 2048), expected, tolerance=1e-4
     )
@@ -168,7 +175,7 @@ class TwoHeads(nn.Module):
 
     def forward(self, x):
         logits = self.body(x)
-        return {"logits": logits, "again": logits, "given": x, "unused": self.other(logits).relu().sqrt()}
+        return {"logits": logits, "again": logits, "given": x, "unused": self.other(x[:, :3]).relu().sqrt()}
 
 
 def test_a_weight_that_feeds_only_an_unused_output_gets_no_gradient(cpu):
@@ -278,3 +285,108 @@ def test_a_copy_made_inside_the_loss_is_a_model_of_its_own(cpu):
     expected = model(x)
     step(*batch())
     assert_identical(copies[-1](x), expected)
+
+
+class Cubed(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(context, grad):
+        return 3 * context.saved_tensors[0] ** 2 * grad
+
+
+class Giving(nn.Module):
+    def __init__(self, give):
+        super().__init__()
+        self.give, self.body, self.head = give, nn.Sequential(nn.Linear(5, 6), nn.Tanh()), nn.Linear(6, 3)
+        self.register_buffer("memory", torch.ones(2, 3))
+
+    def forward(self, x, scale=1.0):
+        features = self.body(x * scale)
+        return self.give(self, self.head(features), features)
+
+
+def reversing_the_features_gradient(model, x):
+    logits, features = model(x)
+    features.register_hook(torch.neg)
+    return logits
+
+
+def editing_one_of_two_views(model, x):
+    logits, column = model(x)
+    return logits.mul_(2) + column
+
+
+def editing_a_buffers_view(model, x):
+    logits, row = model(x)
+    return logits * row.mul_(0.9).clone()
+
+
+def editing_a_buffer(model, x):
+    logits = model(x)[0]
+    model.memory.mul_(0.9)
+    return logits
+
+
+def editing_the_argument(model, x):
+    given = x * model.head.weight.sum()
+    logits = model(given)
+    given += 1
+    return logits + given[:, :3]
+
+
+def with_a_penalty(model, x):
+    x = x.clone().requires_grad_()
+    logits = model(x)
+    return logits + torch.autograd.grad(logits.sum(), x, create_graph=True)[0][:, :3]
+
+
+def with_a_jacobian(model, x):
+    return model(x) * torch.autograd.functional.jacobian(model, x, vectorize=True).norm()
+
+
+def by_signature(model, x):
+    return model(x, **{name: 0.5 for name in inspect.signature(model.forward).parameters if name == "scale"})
+
+
+def selectively_checkpointed(model, x):
+    contexts = partial(torch.utils.checkpoint.create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+    return checkpoint(model, x, use_reentrant=False, context_fn=contexts)
+
+
+USES = {
+    reversing_the_features_gradient: lambda model, logits, features: (logits, features),
+    editing_one_of_two_views: lambda model, logits, features: (logits, logits[:, :1]),
+    editing_a_buffers_view: lambda model, logits, features: (logits, model.memory[0]),
+    editing_a_buffer: lambda model, logits, features: (logits * (model.memory[0] + 1), features * 2),
+    editing_the_argument: lambda model, logits, features: logits,
+    with_a_penalty: lambda model, logits, features: Cubed.apply(logits),
+    with_a_jacobian: lambda model, logits, features: logits,
+    by_signature: lambda model, logits, features: logits,
+    selectively_checkpointed: lambda model, logits, features: logits,
+}
+
+
+@pytest.mark.parametrize("use", USES, ids=lambda use: use.__name__)
+def test_python_cannot_tell_a_compiled_module_from_its_own(cpu, use):
+    def loss_fn(model, x, y):
+        return branching(lambda x: use(model, x), x, y)
+
+    Twins(cpu, lambda: Giving(USES[use]), loss_fn=loss_fn, steps_down=True, tolerance=1e-4).train(batches(6))
+
+
+@pytest.mark.kernels
+def test_varying_sizes_and_a_convolution(cpu):
+    def model():
+        images = nn.Unflatten(1, (1, 5, 1)), nn.Conv2d(1, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU()
+        return nn.Sequential(*images, nn.Conv2d(4, 3, (5, 1)), nn.Flatten())
+
+    def loss_fn(model, x, y):
+        return branching(model, x * model[1].bias.sum().cos(), y)
+
+    train_in_modules(
+        cpu, model, loss_fn, [batch(size) for size in (8, 8, 8, 4, 5, 6, 7, 9)], ["Sequential"] * 2, tolerance=1e-4
+    )

@@ -28,10 +28,10 @@ ROUTES = {
     "small": ({}, "loss=graph, update=graph, joined=True"),
     "large": ({"model": deep_mlp}, "loss=graph, update=tensorwise, joined=False"),
     "hook": ({"hooks": stepfn.Hooks(on_after_backward=id)}, "loss=graph, update=graph, joined=False"),
-    "break": ({"loss_fn": branching}, "loss=eager, update=graph, joined=False"),
+    "break": ({"loss_fn": branching}, "loss=modules, update=graph, joined=False"),
     "subclass": (
         {"optimizer": lambda model: Signed(model.parameters(), 0.1)},
-        "loss=graph, update=eager, joined=False",
+        "loss=graph, update=pieces, joined=False",
     ),
     "step hook": ({"optimizer": closing_hook}, "loss=graph, update=eager, joined=False"),
 }
@@ -45,6 +45,7 @@ def test_explain_prints_the_route_that_was_taken(cpu, name):
     assert plan(twins.step) == f"Plan: {expected}, tuned=True"
     parts = {line.split(" ", 1)[1].split(" in ")[0].split(" (")[0] for line in compiles(twins.step)}
     apart = {"forward and backward": "loss=graph" in expected, "the update": "update=eager" not in expected}
+    apart["the module Sequential"] = "loss=modules" in expected
     assert parts == ({"the whole step"} if "joined=True" in expected else {part for part in apart if apart[part]})
 
 
@@ -53,7 +54,7 @@ def test_the_plan_follows_a_hook_that_comes_and_goes(cpu):
     twins.train(batches(3))
     with twins.model[0].weight.register_hook(lambda grad: grad):
         twins.train(batches(1))
-        assert "loss=eager" in plan(twins.step)
+        assert "loss=modules" in plan(twins.step)
     twins.train(batches(1))
     assert "joined=True" in plan(twins.step)
 

@@ -81,7 +81,7 @@ def test_a_loss_that_logs_to_a_list(setup):
     twins = Twins(setup, loss_fn=loss_fn, steps_down=True)
     twins.edit(lambda model, _: setattr(model, "history", []))
     twins.train(batches(16))
-    assert len(compiles(twins.step)) <= 4
+    assert len([line for line in compiles(twins.step) if "the module" not in line]) <= 4
     assert twins.model.history == pytest.approx(twins.hand.model.history, abs=1e-5)
 
 

@@ -25,7 +25,7 @@ def module_fault(
     arguments: Any,
     backend: Backend,
 ) -> str | None:
-    """`python(*arguments)` is the call that was captured. Nothing is changed."""
+    """`python(*arguments)` is the call that was captured; without them, the graph stands for it. Nothing is changed."""
     streams = torch.get_rng_state(), backend.random_state()
     changed = [inputs[at] for at in halves.effects.changed]
     leaves = {id(x): x.detach().requires_grad_() for x in inputs if getattr(x, "requires_grad", False)}
@@ -73,7 +73,7 @@ def module_fault(
 
     try:
         before = Parked.of(changed)
-        got, want = outcome(compiled), outcome(as_written)
+        got, want = outcome(compiled), {} if arguments is None else outcome(as_written)
         if got.keys() - want.keys() - _repeats(graph):
             want = captured() | want
         got = {name: item for name, item in got.items() if name not in _repeats(graph)}
@@ -89,7 +89,7 @@ def _repeats(graph: CapturedGraph) -> set[str]:
 
 def _made_up(outputs: Sequence[Any], roots: Sequence[int]) -> list[Tensor]:
     """The same for any layout, and with the output's."""
-    made = []
+    made: list[Tensor] = []
     for output in (outputs[at].detach() for at in roots):
         values = torch.randn(output.shape, generator=torch.Generator().manual_seed(len(made)), device="cpu")
         made.append(torch.empty_like(output).copy_(values / output.numel() ** 0.5 if output.numel() else values))

@@ -27,12 +27,17 @@ class Capturer:
         before, graph = torch.cuda.memory_reserved(self._device), torch.cuda.CUDAGraph()
         pool = torch.cuda.graph_pool_handle() if sibling is None else sibling.pool()
         # `torch.cuda.graph` would also empty the allocator's cache, and wait for the device.
-        with torch.cuda.device(self._device), torch.cuda.stream(_side_stream(self._device, self.stream())):
-            graph.capture_begin(pool, capture_error_mode="relaxed")  # a loader's thread may pin memory meanwhile
-            try:
-                result = function()
-            finally:
-                self._end(graph, pool)
+        usual, side = torch.cuda.current_stream(self._device), _side_stream(self._device, self.stream())
+        side.wait_stream(usual)  # a capture begins by resetting the random offset, which a replay may still be reading
+        try:
+            with torch.cuda.device(self._device), torch.cuda.stream(side):
+                graph.capture_begin(pool, capture_error_mode="relaxed")  # a loader's thread may pin memory meanwhile
+                try:
+                    result = function()
+                finally:
+                    self._end(graph, pool)
+        finally:
+            usual.wait_stream(side)
         reserved = torch.cuda.memory_reserved(self._device)
         self._bytes = max(reserved - before, 0) + (0 if sibling is None else self._bytes)
         cached = reserved - torch.cuda.memory_allocated(self._device) - self._bytes

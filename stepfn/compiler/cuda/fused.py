@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, optim
+from torch._C import _increment_version
 from torch.optim import Optimizer
 
 from ...body.close import Outcome, apply_update
@@ -67,6 +68,7 @@ def program(build: Callable[[list[Tensor], Call], Program], recipe: Recipe, layo
             for dtype in dict.fromkeys(param.dtype for param, *_ in members):
                 alike = [member for member in members if member[0].dtype == dtype]
                 (_adam if "betas" in group else _sgd)(group, alike, advance, lr=rate, **control)
+        _increment_version([param for param, grad in zip(state.params, state.window.grads) if grad is not None])
         return outcome  # type: ignore[no-any-return]
 
     return Program(run, elementwise=True)

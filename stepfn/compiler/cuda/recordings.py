@@ -6,11 +6,11 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, _debug_has_internal_overlap
 from torch._C import _construct_storage_from_data_pointer, _increment_version
 from torch._C._dynamo.guards import TensorGuards
 
-from ...core import buffers, bulk
+from ...core import bulk
 from ...core.errors import first_line
 from ...parts.backend import Backend
 from ...parts.plan import REPLAY, Planner
@@ -107,9 +107,9 @@ class Recordings:
         history.moving |= moved.difference(job.written)
         if not before or not moved.isdisjoint(job.written) or history.postponements >= MOST_POSTPONEMENTS:
             return
-        copyable = all(buffers.is_writable(tensors[index]) for index in history.moving)
+        copyable = not any(_debug_has_internal_overlap(tensors[index]) == 1 for index in history.moving)
         if not (copyable and all(map(bulk.pays, tensors.values()))):
-            self._planner.report.decline(REPLAY, "the loss reads an expanded tensor, or one on the host")
+            self._planner.decline(REPLAY, "the loss reads an expanded tensor, or one on the host")
         elif len(self._recordings) < MOST_RECORDINGS:
             self._record(key, history, values, job)
 

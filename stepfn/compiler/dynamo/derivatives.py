@@ -20,7 +20,7 @@ CHECKPOINTS = "one graph would keep the activations that checkpointing is meant 
 @contextlib.contextmanager
 def recorded_derivatives() -> Iterator[None]:
     """Around a capture."""
-    handlers = {**TorchInGraphFunctionVariable._get_handlers(), torch.autograd.grad: _gradients}
+    handlers: dict[Any, Any] = {**TorchInGraphFunctionVariable._get_handlers(), torch.autograd.grad: _gradients}
     switch, checkpoint = TensorVariable.method_requires_grad_, CheckpointHigherOrderVariable.call_function
 
     call_method = TensorVariable.call_method

@@ -27,7 +27,6 @@ MOST_CAPTURES = 64
 # Other shapes than the usual run eagerly while they are as rare as an epoch's short last batch.
 RARE_SHARE = 1 / 16
 RARE_CALLS = 2
-GUARDS_WORK = sys.version_info[:3] != (3, 13, 0)
 SETTING_DATA = ("set_", "shallow_copy_data_")
 COLLECTIVE = re.compile(r"torch\.ops\._?c10d|_functional_collectives")
 
@@ -48,7 +47,7 @@ class LossGraphs:
         self._captures = self._hits = self._odd_calls = 0
         self._unconfirmed: str | None = None  # why the latest call was not captured
         self._resized: list[str] = []  # the containers whose length caused a capture
-        if not GUARDS_WORK:
+        if not guards_work():
             planner.decline(LOSS, "on Python 3.13.0 Dynamo misses changes to a module; upgrade to 3.13.1 or later")
 
     def run(self, batch: Batch, execute: Execute, may_capture: bool = True) -> Traced | None:
@@ -144,6 +143,10 @@ def objection(model: nn.Module, graph: CapturedGraph) -> str | None:
     if drops_padding and any(re.search("key_padding_mask|_canonical_mask", lines) for lines in graph.source):
         return "nn.TransformerEncoder zeroes padded positions only when eager; pass enable_nested_tensor=False"
     return None
+
+
+def guards_work() -> bool:
+    return sys.version_info[:3] != (3, 13, 0)
 
 
 def shapes_in(tree: Any) -> list[Any]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .numbers import is_number
+from .surroundings import watch
 
 IMMUTABLE = (type(None), int, float, str, bytes, slice, range, enum.Enum, torch.dtype, torch.device, torch.Size)
 SEQUENCES = (list, collections.deque)
@@ -30,6 +31,7 @@ class Reading(NamedTuple):
     values: list[Any]  # of every slot
     tensors: list[Tensor]
     numbers: list[Any]  # those that vary, with tuples spread out
+    surroundings: Hashable
 
 
 class Contents:
@@ -49,6 +51,7 @@ class Contents:
         self.numbers = [at for at in places if self.slots[at].name in varying and is_numeric(self._values[at])]
         changing = {*self.tensors, *self.numbers}
         self._fixed = [place for place in places if place not in changing]
+        self.surroundings = watch(optimizers, params, [value for value in self._values if isinstance(value, set)])
         self.outline = _Outline(
             (*map(self._describe, self._keys), *(self._describe(self._values[at], at in changing) for at in places))
         )
@@ -64,7 +67,7 @@ class Contents:
         tensors, numbers = [values[place] for place in self.tensors], [values[place] for place in self.numbers]
         if not (all(map(self._is_state, tensors)) and all(map(is_numeric, numbers))):
             return None
-        return Reading(values, tensors, spread(numbers))
+        return Reading(values, tensors, spread(numbers), self.surroundings())
 
     def changed_names(self) -> set[str]:
         """Of the numbers that were taken to be constant, and are not."""
@@ -133,7 +136,7 @@ class Contents:
     def _is_state(self, value: Any) -> bool:
         return isinstance(value, Tensor) and id(value) not in self._positions
 
-    def _describe(self, value: Any, changing: bool = False) -> Hashable:
+    def _describe(self, value: Any, changing: bool = False) -> Any:
         if changing:
             return Tensor if isinstance(value, Tensor) else len(spread([value]))
         if id(value) in self._numbered:
@@ -150,7 +153,7 @@ class Contents:
             return id(value)
         raise NotImplementedError(f"the optimizer holds a {type(value).__name__}, whose changes cannot be followed")
 
-    def _describe_member(self, value: Any) -> Hashable:
+    def _describe_member(self, value: Any) -> Any:
         if isinstance(value, Tensor) or _holder_of(value) is not None:
             raise NotImplementedError(f"the optimizer holds a {type(value).__name__} inside a tuple")
         return self._describe(value)

@@ -13,7 +13,14 @@ import torch
 
 ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-UNARY = {"neg": operator.neg, "pos": operator.pos, "abs": abs, "ceil": math.ceil, "floor": math.floor, "round": round}
+UNARY: dict[str, Any] = {
+    "neg": operator.neg,
+    "pos": operator.pos,
+    "abs": abs,
+    "ceil": math.ceil,
+    "floor": math.floor,
+    "round": round,
+}
 
 
 class Tape:
@@ -70,8 +77,8 @@ class Number:
     def __init__(self, tape: Tape, place: int, value: Any) -> None:
         self.tape, self.place, self.value = tape, place, value
 
-    @property
-    def __class__(self) -> Any:  # type: ignore[misc]
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
         """For the optimizer's `isinstance`."""
         return type(self.value)
 

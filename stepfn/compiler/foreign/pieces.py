@@ -76,7 +76,8 @@ def _written(node: fx.Node) -> list[fx.Node]:
     if torch.Tag.inplace_view in node.target.tags:
         raise NotImplementedError(f"the optimizer reshapes a tensor in place, with {node.target}")
     given: dict[str, Any] = {**dict(zip(argument_names(node.target), node.args)), **node.kwargs}
-    return optree.tree_leaves([given.get(item.name) for item in node.target._schema.arguments if item.is_write])
+    written: Any = [given.get(item.name) for item in node.target._schema.arguments if item.is_write]
+    return optree.tree_leaves(written)
 
 
 def _use_what_is_written(graph: fx.Graph) -> None:
@@ -88,7 +89,7 @@ def _use_what_is_written(graph: fx.Graph) -> None:
 
 
 def _memories(node: fx.Node) -> list[int]:
-    return [memory_of(value) for value in optree.tree_leaves(node.meta.get("val")) if isinstance(value, Tensor)]
+    return [memory_of(value) for value in optree.tree_leaves(node.meta.get("val", ())) if isinstance(value, Tensor)]
 
 
 def _owners(graph: fx.Graph, owner_of: dict[fx.Node, Owner]) -> dict[fx.Node, Owner]:

@@ -46,7 +46,7 @@ class ForeignUpdates:
         self._optimizers, self._policy, self._report = optimizers, policy, report
         self._varying = {"lr"}
         self._contents: Contents | None = None
-        self._kernels: dict[Hashable, Pending] = {}
+        self._kernels: dict[Any, Pending] = {}
         self._traces = 0
 
     def read(self, owned: Owned) -> tuple[Contents, Reading]:

@@ -21,6 +21,7 @@ from ..patches import patched
 from ..trace.tracing import Call, Trace, trace
 from .contents import Contents, Reading, is_numeric, map_numbers
 from .numbers import Number, Tape, is_number
+from .surroundings import methods_of
 
 # A vector has room for this many numbers, and this many more for each group.
 ROOM, ROOM_FOR_A_GROUP = 32, 16
@@ -68,13 +69,14 @@ def trace_steps(contents: Contents, reading: Reading, grads: Sequence[Tensor | N
                 used[number.place] = vector[len(used)].item()
             return used[number.place]
 
-        tape.read, values, numbers = read, list(reading.values), map(inputs.get, range(len(inputs)))
+        tape.read, values, numbers = read, list(map(_fenced, reading.values)), map(inputs.get, range(len(inputs)))
         for place in contents.numbers:
             values[place] = map_numbers(lambda _: next(numbers), values[place])
         for place, tensor in zip(contents.tensors, tensors):
             values[place] = tensor
         twin = contents.twin(values, params)
-        for param, grad in zip(params, grads):
+        for param, grad, real in zip(params, grads, contents.params):
+            vars(param).update(vars(real))
             param.grad = None if grad is None else (grad * factor).to(grad.dtype)
         with _following_numbers(twin.optimizers), _PlainCalls(read):
             step_each(twin.optimizers, loss)
@@ -90,10 +92,27 @@ def trace_steps(contents: Contents, reading: Reading, grads: Sequence[Tensor | N
         raise NotImplementedError("the optimizer branches on a tensor's value") from error
     finally:
         tape.read = float
+    if contents.surroundings() != reading.surroundings:
+        raise NotImplementedError("the optimizer changes something that it does not hold")
     if writes[0] is None:
         return Traced(tape, list(equal.values()))
     _refuse_what_would_differ(graph)
     return Traced(tape, list(equal.values()), graph, list(used), room, writes[0])
+
+
+class _Fence:
+    """Stands for a function or a module that an optimizer was given, whose reads and effects a trace would miss."""
+
+    def __call__(self, *_: Any, **__: Any) -> Any:
+        raise NotImplementedError("the optimizer uses a function or a module that it was given")
+
+    __getattr__ = __call__
+
+
+def _fenced(value: Any) -> Any:
+    is_own = isinstance(value, type) or isinstance(getattr(value, "__self__", None), Optimizer)
+    is_torchs = not isinstance(value, torch.nn.Module) and (getattr(value, "__module__", "") or "").startswith("torch")
+    return _Fence() if callable(value) and not (is_own or is_torchs) else value
 
 
 def _writes(contents: Contents, before: Sequence[Any], changes: dict[int, Any]) -> dict[int, Any] | None:
@@ -136,7 +155,8 @@ class _PlainCalls(TorchFunctionMode):
             raise NotImplementedError("the optimizer assigns to a tensor's `.data`")
         if name in ("__getitem__", "__setitem__"):
             args = (args[0], optree.tree_map(lambda at: int(at) if is_number(at) else at, args[1]), *args[2:])
-        args, kwargs = optree.tree_map(lambda leaf: self._read(leaf) if is_number(leaf) else leaf, (args, kwargs or {}))
+        given: Any = args, kwargs or {}
+        args, kwargs = optree.tree_map(lambda leaf: self._read(leaf) if is_number(leaf) else leaf, given)
         if name.startswith("_foreach_"):
             return _one_by_one(name.removeprefix("_foreach_"), args, kwargs)
         if name == "__setitem__" and _fills_a_mask(*args):
@@ -224,10 +244,7 @@ def _following_numbers(optimizers: Sequence[Optimizer]) -> Iterator[None]:
 
 def _scopes(optimizers: Sequence[Any]) -> list[dict[str, Any]]:
     """The globals of the optimizers' classes, and of the helpers that those import from their own package."""
-    inner = [value for optimizer in optimizers for value in vars(optimizer).values() if isinstance(value, Optimizer)]
-    kinds = {kind for optimizer in (*optimizers, *inner) for kind in type(optimizer).__mro__[:-1]} - {Optimizer}
-    members = (getattr(item, "__func__", item) for kind in kinds for item in vars(kind).values())
-    methods = [inspect.unwrap(item) for item in members if isinstance(item, types.FunctionType)]
+    methods = methods_of(optimizers)
     if any({"random", "time"}.intersection(method.__code__.co_names) for method in methods):
         raise NotImplementedError("the optimizer uses Python's or numpy's random numbers, or the time")
     scopes = {method.__globals__["__name__"]: method.__globals__ for method in methods}

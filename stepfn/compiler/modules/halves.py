@@ -7,15 +7,18 @@ import torch
 from torch import Tensor, fx
 from torch._C import _DisableAutocast, _increment_version
 
+from ...core.gradients import history
 from ...parts.backend import Compiled, GraphCompiler
 from ..bodies import handed_out
 from ..dynamo.frontend import CapturedGraph
 from ..programs import sharing_memory
 from ..trace.cutting import is_view, subgraph, with_repeated
 from ..trace.opaque import define
-from ..trace.stand_ins import SPARSE
-from ..trace.tracing import PRIVATE, Call, Effects, Rewrite, Trace, trace
+from ..trace.stand_ins import SPARSE, typical
+from ..trace.tracing import PRIVATE, Call, Effects, Rewrite, Trace, memory_of, trace
 
+# Forward passes their results on, so that no tensor is kept for its size alone.
+MEASURES = (torch.ops.aten.sym_size.int, torch.ops.aten.sym_stride.int, torch.ops.aten.sym_numel.default)
 # In a trace it stands for the gradient that reaches an output, and the first marks the start of backward.
 _arriving = define("arriving", "(Tensor output) -> Tensor", torch.empty_like)
 
@@ -50,18 +53,35 @@ class _Joint(Rewrite):
         self.firsts = [first.setdefault(id(x), at) if isinstance(x, Tensor) else None for at, x in enumerate(outputs)]
         self.differentiable = [at for at, first in enumerate(self.firsts) if at == first and outputs[at].requires_grad]
         marked = [at for at in self.differentiable if at < self._graph.marked]
-        marked = [at for at in marked if not outputs[at].ndim] or marked  # a loss comes with its logits
+        _refuse_ties([outputs[at] for at, first in enumerate(self.firsts) if at == first], inputs)
         self.roots = marked if self._wanted is None else list(self._wanted)
         results = handed_out(outputs, inputs)
         if self.roots:
             with _DisableAutocast():
-                arriving = [_arriving(outputs[at].detach()) for at in self.roots]
+                arriving = [_arriving(results[at]) for at in self.roots]
                 found = gradients([outputs[at] for at in self.roots], inputs, arriving)
                 if any(grad.is_sparse for grad in found.values()):
                     raise NotImplementedError(SPARSE)
                 self.reached = list(found)
-                self._grads = [torch.empty_like(inputs[at].detach()).copy_(grad) for at, grad in found.items()]
+                self._grads = [_like(inputs[at]).copy_(grad) for at, grad in found.items()]
         return results
+
+
+def _refuse_ties(outputs: list[Tensor], inputs: list[Any]) -> None:
+    """A program's outputs are separate, and side by side in autograd's graph. The loss could tell the difference."""
+    memories = [memory_of(output) for output in outputs]
+    given = {memory_of(value) for value in inputs if isinstance(value, Tensor)}
+    if len(set(memories) - given) < len(memories):
+        raise NotImplementedError("an output is a view of an argument or of another output")
+    behind = {earlier for node in history(outputs) for earlier, _ in node.next_functions}
+    if any(output.grad_fn is not None and output.grad_fn in behind for output in outputs):
+        raise NotImplementedError("an output is made from another, whose hooks would miss that part of its gradient")
+
+
+def _like(tensor: Tensor) -> Tensor:
+    """`empty_like` would have backward keep the tensor."""
+    order = sorted(range(tensor.ndim), key=lambda dim: -typical(tensor.stride(dim)))
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device)
 
 
 def gradients(roots: list[Tensor], inputs: Sequence[Any], arriving: Sequence[Any], **options: Any) -> dict[int, Tensor]:
@@ -94,7 +114,9 @@ def _split(joint: fx.GraphModule, grads: int) -> tuple[list[fx.GraphModule], lis
     arguments, arriving = list(joint.graph.find_nodes(op="placeholder")), [x for x in nodes if x.target is _arriving]
     start = nodes.index(arriving[0]) if grads else len(nodes)
     early, late = nodes[len(arguments) : start], [node for node in nodes[start:] if node not in arriving]
-    repeated = {node for node in early if node.op == "get_attr" or is_view(node) or not _holds_tensors(node)}
+    measures = {node for node in nodes if node.target in MEASURES and node.args[0] in {*arguments, *early}}
+    early, late = early + [node for node in late if node in measures], [node for node in late if node not in measures]
+    repeated = {node for node in early if node.op == "get_attr" or is_view(node) or not _holds_tensors(node)} - measures
     if grads and any(node.meta.get("unbacked_bindings") for node in early):
         raise NotImplementedError("it makes a tensor whose size depends on the data")
     inside = with_repeated(late, repeated)

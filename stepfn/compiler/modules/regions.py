@@ -22,7 +22,7 @@ from ...parts.report import logger
 from ..check import next_check
 from ..check.modules import module_fault
 from ..dynamo.frontend import CapturedGraph, CaptureError, Frontend, mark
-from ..dynamo.graphs import FREE_CAPTURES, has_lazy_tensors, objection, shapes_in, values_in
+from ..dynamo.graphs import FREE_CAPTURES, has_lazy_tensors, is_watched, objection, shapes_in, values_in
 from ..programs import compiling
 from ..trace.tracing import in_backward
 from .calls import ModuleCall
@@ -73,7 +73,7 @@ class Regions:
         modules = [module for module in _candidates(self._model) if _serving.setdefault(id(module), self) is self]
         try:
             for module in modules:
-                vars(module)["forward"] = self._forwards.setdefault(id(module), partial(_forward, module))
+                vars(module)["forward"] = self._forwards.get(id(module)) or self._stand_in(module)
             yield
         finally:
             for module in modules:
@@ -94,10 +94,17 @@ class Regions:
         execute = partial(self._execute, region, arguments)
         try:
             with internals.without_own_modes():
+                if is_watched():  # by a mode that the loss has entered, such as selective checkpointing's
+                    return None
                 result = region.frontend.run_cached(arguments, execute) if region.captures else None
                 return result or self._capture(region, arguments, execute)
         except _Leave:
             return None
+
+    def _stand_in(self, module: nn.Module) -> Any:
+        forward = self._forwards[id(module)] = partial(_forward, module)
+        vars(forward)["__wrapped__"] = module.forward  # transformers reads its signature
+        return forward
 
     def _region_of(self, module: nn.Module) -> _Region:
         kind = type(module), *((name, getattr(param, "shape", None)) for name, param in _sized(module))
@@ -125,6 +132,8 @@ class Regions:
     def _objection(self, module: nn.Module, graph: CapturedGraph) -> str | None:
         if not graph.pure or graph.validates:
             return "it changes Python state, or validates a distribution"
+        if any("autograd_function_apply" in getattr(part, "code", "") for part in graph.module.modules()):
+            return "Dynamo's form of an autograd.Function cannot be differentiated twice"
         if self._planner.facts.counted and graph.reduces:
             return "the count is read from its means"
         if sum(node.op.startswith("call") for node in graph.module.graph.nodes) < FEWEST_OPERATIONS:
@@ -132,9 +141,9 @@ class Regions:
         return objection(module, graph)
 
     def _execute(self, region: _Region, arguments: Any, graph: CapturedGraph, inputs: Sequence[Any]) -> Sequence[Any]:
-        key = (graph, *[value for value in inputs if type(value) is int])
+        module, key = arguments[0], (graph, *[value for value in inputs if type(value) is int])
         if key not in self._chosen:
-            self._chosen[key] = self._proven(region, arguments, graph, inputs, self._roots.get(graph))
+            self._chosen[key] = self._proven(region, module, arguments, graph, inputs, self._roots.get(graph))
         halves = self._chosen[key]
         if halves is None:
             raise _Leave
@@ -142,14 +151,20 @@ class Regions:
         def halves_for(inputs: list[Any], roots: list[int]) -> Halves | None:
             self._roots[graph] = tuple(roots)
             with internals.without_own_modes():
-                return self._proven(region, arguments, graph, inputs, tuple(roots))
+                return self._proven(region, module, None, graph, inputs, tuple(roots))
 
         return ModuleCall(graph, halves, list(inputs), self._backend, halves_for).run()
 
     def _proven(
-        self, region: _Region, arguments: Any, graph: CapturedGraph, inputs: Sequence[Any], roots: Any
+        self,
+        region: _Region,
+        module: nn.Module,
+        arguments: Any,
+        graph: CapturedGraph,
+        inputs: Sequence[Any],
+        roots: Any,
     ) -> Halves | None:
-        variants, name = self._variants.setdefault((graph, roots), []), type(arguments[0]).__name__
+        variants, name = self._variants.setdefault((graph, roots), []), type(module).__name__
         variant = next((x for x in variants if x.halves.sizes_fit is None or x.halves.sizes_fit(inputs)), None)
         if variant is not None and variant.due > self._planner.calls:
             return variant.halves

@@ -147,7 +147,7 @@ def _apply(name: str, operands: Any, options: Any) -> Any:
 
 def _filled(zeros: Tensor, value: Tensor) -> Tensor:
     """A kernel takes a scalar from the host as an argument, where a copy would wait for the device."""
-    return zeros.copy_(value) if zeros.device == value.device else zeros.add_(value.to(zeros.dtype))
+    return zeros.add_(value.to(zeros.dtype)) if zeros.is_cuda and value.is_cpu else zeros.copy_(value)
 
 
 def drop_scalar_reads(module: fx.GraphModule) -> None:

@@ -137,7 +137,7 @@ def _host_operations(module: fx.GraphModule) -> Iterator[Any]:
             yield from () if re.search("triton|flex_attention", op.name()) else [op]
         elif isinstance(op, torch._ops.OpOverload):
             is_apart = on_gpu and isinstance(value, Tensor) and value.is_cpu
-            is_apart = is_apart and (value.ndim or node.all_input_nodes or draws(op, node.args, node.kwargs))  # type: ignore[union-attr]
+            is_apart = is_apart and (value.ndim or node.all_input_nodes or draws(op, node.args, node.kwargs))
             reads = node.meta.get("unbacked_bindings") or READING.search(op.name())
             if (is_apart and not _is_constant(node)) or reads or op.namespace not in ("aten", "prim", "prims"):
                 yield op
