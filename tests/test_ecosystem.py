@@ -223,8 +223,11 @@ def test_a_schedule_free_optimizer_through_evaluation_and_a_resume(tmp_path):
     for args in rest:
         resumed(*args)
     assert_identical(state_of(model), state_of(twins.model))
-    assert [line.split(" in ")[0] for line in compiles(twins.step)] == ["Compiled forward and backward"]
-    assert "AdamWScheduleFree" in twins.step.explain()
+    assert [line.split(" in ")[0] for line in compiles(twins.step)] == [
+        "Compiled forward and backward",
+        *["Compiled the update"] * 2,
+    ]
+    assert "update=pieces" in twins.step.explain()
 
 
 @pytest.mark.parametrize("in_place", [False, True], ids=["torch.compile", "Module.compile"])

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-HARMLESS = re.compile(r"enable_grad|no_grad|set_grad_enabled|hasattr|_\w+_graph_capture_health_check")
+HARMLESS = re.compile(r"enable_grad|no_grad|set_grad_enabled|hasattr|get|_\w+_graph_capture_health_check")
 REPEATING = (ast.For, ast.While, ast.Lambda, ast.FunctionDef, ast.ListComp, ast.GeneratorExp, ast.DictComp, ast.SetComp)
 
 

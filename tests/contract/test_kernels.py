@@ -15,6 +15,7 @@ from ..harness import (
     Twins,
     assert_close,
     assert_wholly_compiled,
+    batch,
     batches,
     compiles,
     cross_entropy,
@@ -403,3 +404,17 @@ def test_several_kernels_that_transpose_16_bit_tiles(cpu):
     matrices = [torch.randn(size, 128, 768).bfloat16() for size in (4, 3)]
     evaluate = cpu._replace(compile=True).eval_step(nn.Identity(), loss_fn=loss_fn)
     assert_close(evaluate(*matrices).aux, loss_fn(None, *matrices)[1], 1e-4)
+
+
+@pytest.mark.kernels
+def test_rows_by_repeated_negative_and_bad_indices(cpu):
+    def loss_fn(model, x, y, rows):
+        return F.cross_entropy(model[1:](model[0](x)[rows] + model[0](x).t().contiguous().t()[rows]), y)
+
+    twins = Twins(cpu, loss_fn=loss_fn, steps_down=True)
+    twins.train([(*batch(), torch.randint(-8, 8, (16,))[::2]) for _ in range(5)])
+    assert_wholly_compiled(twins.step)
+    for bad in (8, -9):
+        with pytest.raises(IndexError):
+            twins.step(*batch(), torch.full((16,), bad)[::2])
+    twins.check()

@@ -17,7 +17,7 @@ from ..layouts import use_channels_last
 from ..trace.optimizers import Layout
 from ..trace.tracing import Rewrite
 from .bundles import bundled_kernels, start_preparing, wait_for_kernels
-from .kernels import FastKernels, RecomputedSilu, has_onednn
+from .kernels import FastKernels, RecomputedSilu, Rows, has_onednn
 from .pooling import MaxPooling
 from .tensorwise import start_update
 from .update_kernels import Kernels
@@ -35,7 +35,7 @@ class TunedInductor(Inductor):
         torch.empty(2**25 - 2**16, dtype=torch.uint8, device=device)
 
     def rewrites(self) -> Sequence[Rewrite]:
-        return (*super().rewrites(), MaxPooling(), RecomputedSilu(), FastKernels())
+        return (Rows(), *super().rewrites(), MaxPooling(), RecomputedSilu(), FastKernels())
 
     def tensorwise(self, policy: Policy, layout: Layout, state: UpdateState) -> Callable[[], Callable[[Any], Outcome]]:
         return start_update(partial(self._kernels.find, self), policy, layout, state)

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...body.mean import at_least_float32
 from ..layouts import stored
-from ..trace.opaque import define
+from ..trace.opaque import define, is_in_place, twin
 from ..trace.stand_ins import typical
 from ..trace.tracing import Rewrite, Rewriting, in_backward
 from .convolutions import convolve, convolve_backward
@@ -31,6 +31,7 @@ TANH_SERIES = (-1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925, 21844 / 608
 TANH_NEAR_ZERO = {torch.float32: (0.5, 7), torch.bfloat16: (0.04, 1), torch.float16: (0.04, 1)}
 # An image batch with more elements than this does not stay in a core's cache.
 CACHED_ELEMENTS = 2**17
+ADDING_AT_INDICES = (aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
 BATCH_NORM = (aten._native_batch_norm_legit.default, aten.native_batch_norm_backward.default)
 
 
@@ -141,6 +142,24 @@ class _ImageByImage(Rewrite):
         variances = (images - means).square().mean((2, 3), keepdim=True)
         mean = means.mean(0, keepdim=True)
         return (variances + (means - mean).square()).mean(0, keepdim=True), mean
+
+
+class Rows(Rewrite):
+    """Whole rows by a vector of indices, as in a graph net. torch's general indexing goes element by element."""
+
+    def __call__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        adds = op in ADDING_AT_INDICES and len(args) > 3 and args[3] and in_backward()
+        if not (adds or op is aten.index.Tensor) or kwargs or len(args[1]) != 1:
+            return NotImplemented
+        table, (indices,) = args[:2]
+        plain = table.dtype == torch.float32 and table.ndim == 2 and table.is_contiguous()
+        if not plain or indices is None or indices.ndim != 1 or indices.dtype != torch.int64:
+            return NotImplemented
+        rows = torch.where(indices < 0, indices + table.size(0), indices)  # what is out of range stays so
+        if not adds:
+            return twin(aten.index_select.default)(table, 0, rows)
+        result = twin(aten.index_add.default)(table, 0, rows, args[2].expand(rows.size(0), table.size(1)).contiguous())
+        return table.copy_(result) if is_in_place(op) else result
 
 
 class RecomputedSilu(Rewrite):

@@ -27,7 +27,6 @@ def is_in_place(op: Any) -> bool:
     return bool(op.overloadpacket.__name__.endswith("_") and op._schema.is_mutable)
 
 
-@functools.cache
 def twin(op: Any, random: bool = False, dense: bool = False) -> Any:
     """`op`, with a new tensor where it would work in place.
 
@@ -35,6 +34,11 @@ def twin(op: Any, random: bool = False, dense: bool = False) -> Any:
         random: It first takes a result to wait for.
         dense: Its results are contiguous. For some layouts torch predicts other strides than its kernel gives.
     """
+    return _twin(op, random, dense)  # the cache would tell a default from the same value spelled out
+
+
+@functools.cache
+def _twin(op: Any, random: bool, dense: bool) -> Any:
     fresh = (torch.empty_like if random else Tensor.clone) if is_in_place(op) else lambda first: first
 
     def run(*args: Any, **kwargs: Any) -> Any:
