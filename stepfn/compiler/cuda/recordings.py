@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, _debug_has_internal_overlap
-from torch._C import _construct_storage_from_data_pointer, _increment_version
+from torch._C import _increment_version
 from torch._C._dynamo.guards import TensorGuards
 
 from ...core import bulk
@@ -138,5 +138,5 @@ def _slot(tensor: Tensor) -> Tensor:
 def _unowned(output: Tensor) -> Tensor:
     """Its memory goes back to the graphs' pool, for other graphs to use."""
     storage = output.untyped_storage()
-    borrowed = _construct_storage_from_data_pointer(storage.data_ptr(), output.device, storage.nbytes())
+    borrowed = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), output.device, storage.nbytes())
     return output.new_empty(0).set_(borrowed, output.storage_offset(), output.shape, output.stride())
