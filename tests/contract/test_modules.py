@@ -34,6 +34,8 @@ from .test_capture import branching
 from .test_check import found, off
 from .test_plan import plan
 
+SHARES_CODE = torch.__version__ >= "2.13"  # torch 2.9 ties a graph to one module
+
 
 def compiled_modules(step):
     return [line.split()[3] for line in compiles(step) if line.startswith("Compiled the module")]
@@ -42,7 +44,9 @@ def compiled_modules(step):
 def train_in_modules(setup, model, loss_fn, data, expected, **options):
     twins = Twins(setup, model, loss_fn=loss_fn, steps_down=True, **options)
     twins.train(data)
-    assert (compiled_modules(twins.step), "check found" in twins.step.explain()) == (expected, False)
+    compiled = compiled_modules(twins.step)
+    assert compiled == expected if SHARES_CODE else set(compiled) >= set(expected)
+    assert "check found" not in twins.step.explain()
     assert "loss=modules" in plan(twins.step)
     assert not any("forward" in vars(module) for module in twins.model.modules())
     return twins
