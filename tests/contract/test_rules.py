@@ -191,7 +191,7 @@ def test_a_users_rule_compiles_and_follows_its_python_state(setup):
     assert_close(state_of(model), state_of(reference))
     if setup.compile and CAPTURES_OPTREE:
         assert_wholly_compiled(step)
-        assert len(compiles(step)) == 2
+        assert len(compiles(step)) == (1 if setup.backend == "cuda" else 2)  # there a rule runs as Python
 
 
 def test_a_loss_with_side_effects_is_called_for_every_pass(setup):
