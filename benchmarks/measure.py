@@ -73,15 +73,17 @@ def warmed_up(workload, recipes, device, cold):
 
 
 def take_turns(entries, window, rounds):
-    windows = [max(2, round(SECONDS_PER_TURN / window / min(timed(entry, 0, 4 * window) for entry in entries)))]
+    """All make the same calls, except those that would take over four times as long as the fastest."""
+    seconds = [timed(entry, 0, 4 * window) for entry in entries]
+    windows = [max(2, round(SECONDS_PER_TURN / window / max(min(seconds), own / 4))) for own in seconds]
     if dist.is_initialized():
         dist.broadcast_object_list(windows)
-    steps, order = windows[0] * window, random.Random(0)
+    order = random.Random(0)
     for index in range(rounds):
-        for entry in order.sample(entries, len(entries)):
+        for entry, count in order.sample(list(zip(entries, windows)), len(entries)):
             timed(entry, 0, window)  # refill the caches after another recipe's turn
-            entry.seconds_per_step.append(timed(entry, index * steps, steps))
-    return steps
+            entry.seconds_per_step.append(timed(entry, index * count * window, count * window))
+    return windows[0] * window
 
 
 def lasting_bytes(model, workload):

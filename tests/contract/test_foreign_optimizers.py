@@ -71,8 +71,8 @@ class Periodic(optim.Optimizer):
                     param.data.copy_(slow.lerp_(param.data, 0.5))
 
 
-def from_library(name):
-    return lambda params: getattr(pytest.importorskip("pytorch_optimizer"), name)(params, lr=0.01)
+def from_library(name, **options):
+    return lambda params: getattr(pytest.importorskip("pytorch_optimizer"), name)(params, lr=0.01, **options)
 
 
 OPTIMIZERS = {
@@ -81,7 +81,8 @@ OPTIMIZERS = {
     "subclass": partial(Signed, lr=0.01),
     "rprop": optim.Rprop,
     "adafactor": lambda params: optim.Adafactor(params),
-    **{name: from_library(name) for name in ("AdaBelief", "Adan", "Lamb", "Lion", "RAdam", "AdaFactor", "MADGRAD")},
+    **{name: from_library(name) for name in ("AdaBelief", "Adan", "Lamb", "Lion", "RAdam", "MADGRAD")},
+    "AdaFactor": from_library("AdaFactor", momentum_dtype=torch.float32),
 }
 
 

@@ -59,7 +59,8 @@ def foreign_fault(policy: Policy, owned: Owned, ready: Ready, state: State) -> t
 
     try:
         before = Parked.of([*trained, *reading.tensors, *mean.grads.values()])
-        rounding = max(ROUNDING, *(4 * torch.finfo(param.dtype).eps for param in trained))
+        dtypes = {tensor.dtype for tensor in (*trained, *reading.tensors) if tensor.is_floating_point()}
+        rounding = max(ROUNDING, *(4 * torch.finfo(dtype).eps for dtype in dtypes))
         return first_fault(compiled(), eager(0, 0), rounding, eager), False
     except Exception as error:
         return raised(error), False

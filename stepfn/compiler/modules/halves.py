@@ -158,12 +158,12 @@ def _bound(traced: Trace, forward: Compiled, saved: list[int]) -> Callable[[list
             results = list(forward(list(inputs)))
         if traced.written:
             _increment_version([inputs[at] for at in traced.written])
-        values = [*inputs, *results]
-        kept = [values[at] for at in saved]
-        if shared is None:  # the caller may edit an output in place
-            shared = sharing_memory(results[: len(results) - sum(at >= len(inputs) for at in saved)], [*inputs, *kept])
+        if shared is None:  # the caller may edit an argument or an output in place, and the compiler drops copies
+            shared = sharing_memory(results, inputs)
         for at in shared:
             results[at] = results[at].clone()
+        values = [*inputs, *results]
+        kept = [values[at] for at in saved]
         return traced.assemble(results, inputs), kept
 
     return run
