@@ -104,7 +104,7 @@ class Programs:
     def _build(self, part: str, inputs: Sequence[Any], state: list[Tensor], call: Call) -> Program:
         """With the tuned compiler, and failing that with the plain one."""
         planner, fits, errors = self._planner, Program().state_fits, list[str]()
-        for compiler in filter(None, (self._compilers.tuned if planner.plan.tuned else None, self._compilers.plain)):
+        for compiler in self._compilers.in_order(planner.plan.tuned):
             try:
                 fits = TensorGuards(*state, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
                 program = dataclasses.replace(self._compile(compiler, part, inputs, state, call), state_fits=fits)

@@ -47,6 +47,10 @@ class Compilers(NamedTuple):
     plain: GraphCompiler
     tuned: TunedCompiler | None
 
+    def in_order(self, tuned: bool) -> list[GraphCompiler]:
+        """Those to try."""
+        return [self.tuned, self.plain] if tuned and self.tuned is not None else [self.plain]
+
 
 class Backend:
     device: torch.device

@@ -16,8 +16,6 @@ from ..flat import is_flat
 from ..trace.cutting import is_view, subgraph, with_repeated
 from ..trace.tracing import memory_of
 
-aten = torch.ops.aten
-
 # Owners other than a parameter's position. What is `FREE` depends only on the numbers, and is repeated in each piece.
 FREE, SHARED = "free", "shared"
 Owner = int | str
@@ -94,15 +92,12 @@ def _memories(node: fx.Node) -> list[int]:
 
 def _owners(graph: fx.Graph, owner_of: dict[fx.Node, Owner]) -> dict[fx.Node, Owner]:
     """A tensor belongs to the parameter that it is made from, or else to the one that is written to it."""
-    writers = collections.defaultdict(list)
-    for node in graph.nodes:
-        for memory in (memory for target in _written(node) for memory in _memories(target)):
-            writers[memory].append(node)
+    changed = {memory for node in graph.nodes for target in _written(node) for memory in _memories(target)}
     for node in graph.nodes:
         if node.op in ("call_function", "get_attr"):
             written = _written(node)
             owner = owner_of[written[0]] if written else _joint_owner(node, owner_of)
-            is_changed = any(memory in writers for memory in _memories(node))
+            is_changed = not changed.isdisjoint(_memories(node))
             owner_of[node] = SHARED if owner == FREE and is_changed else owner
     return owner_of
 

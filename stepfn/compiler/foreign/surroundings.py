@@ -9,6 +9,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ...parts.optimizers import inner_optimizers
+
 DEPTH = 3
 
 
@@ -30,7 +32,7 @@ def watch(optimizers: Sequence[Any], params: Sequence[Tensor], sets: Sequence[An
 
 
 def _kinds(optimizers: Sequence[Any]) -> list[type]:
-    inner = [value for optimizer in optimizers for value in vars(optimizer).values() if isinstance(value, Optimizer)]
+    inner = [value for optimizer in optimizers for value in inner_optimizers(optimizer).values()]
     kinds = dict.fromkeys(kind for optimizer in (*optimizers, *inner) for kind in type(optimizer).__mro__[:-1])
     return [kind for kind in kinds if kind is not Optimizer]
 

@@ -184,9 +184,7 @@ class Regions:
         return variant.halves
 
     def _compile(self, part: str, graph: CapturedGraph, inputs: Sequence[Any], roots: Any) -> Halves | None:
-        for compiler in filter(
-            None, (self._compilers.tuned if self._planner.plan.tuned else None, self._compilers.plain)
-        ):
+        for compiler in self._compilers.in_order(self._planner.plan.tuned):
             try:
                 with compiling(self._planner.report, part, graph.cause):
                     return compile_halves(compiler, graph, inputs, roots)
