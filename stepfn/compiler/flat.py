@@ -1,5 +1,6 @@
 """An elementwise update sees each tensor as a vector, so a few elements of each can stand for the whole."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -49,6 +50,37 @@ def start_kernel(
 
     returns = bool(traced.module.graph.output_node().args[0])
     return functools.cache(lambda: with_results(pending()) if returns else pending())
+
+
+def for_any_shape(pending: Pending, tensors: Sequence[Tensor], vectors: Sequence[int]) -> Pending:
+    """A kernel from `start_kernel`, for tensors that have their own shape in place of the vectors.
+
+    Flat views take longer than a small tensor's update. Code that is seen to read only addresses needs none.
+    """
+    if not vectors:
+        return pending
+    sample = [item.new_full((4, 8) if at in vectors else item.shape, 0.5) for at, item in enumerate(tensors)]
+
+    @functools.cache
+    def finish() -> Compiled:
+        kernel = pending()
+
+        def through_views(values: list[Any]) -> Sequence[Any]:
+            for place in vectors:
+                values[place] = values[place].as_strided((values[-1],), (1,))
+            return kernel(values)
+
+        def outcome(run: Compiled) -> list[Tensor]:
+            copies = [tensor.clone() for tensor in sample]
+            return [tensor.flatten().nan_to_num() for tensor in (*run([*copies, 4 * 8]), *copies)]
+
+        if not any(tensor.is_complex() for tensor in sample):  # Inductor leaves those to torch's kernels
+            with contextlib.suppress(AssertionError, RuntimeError):  # code that keeps its checks of sizes
+                expected = outcome(through_views)  # first, since sizes are checked on the first run
+                return kernel if all(map(torch.equal, outcome(kernel), expected)) else through_views
+        return through_views
+
+    return finish
 
 
 def miniature(state: UpdateState) -> UpdateState:

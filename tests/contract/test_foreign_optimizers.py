@@ -104,12 +104,13 @@ def test_it_matches_its_own_step_under_a_schedule_and_through_a_skip(cpu, name):
     assert len(compiles(twins.step)) == traces
 
 
-def test_equal_pieces_share_a_kernel_whatever_the_depth(cpu, monkeypatch):
-    from stepfn.compiler.foreign import program
+@pytest.mark.parametrize("optimizer", [OPTIMIZERS["AdaBelief"], OPTIMIZERS["subclass"]])
+def test_equal_pieces_share_a_kernel_whatever_the_depth(cpu, monkeypatch, optimizer):
+    from stepfn.compiler.foreign import runner
 
-    started, start = [], program.start_kernel
-    monkeypatch.setattr(program, "start_kernel", lambda *args: started.append(1) or start(*args))
-    Twins(cpu, deep_mlp, lambda model: from_library("AdaBelief")(model.parameters())).train(batches(5))
+    started, start = [], runner.start_kernel
+    monkeypatch.setattr(runner, "start_kernel", lambda *args: started.append(1) or start(*args))
+    Twins(cpu, deep_mlp, lambda model: optimizer(model.parameters())).train(batches(5))
     assert len(started) == 1
 
 

@@ -1,17 +1,13 @@
 """torch's optimizer compiled for a single parameter: as a vector of any length, where its layout allows."""
 
-import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
-from ...parts.backend import Compiled, GraphCompiler, Pending
+from ...parts.backend import GraphCompiler, Pending
 from ...parts.plan import UPDATE
 from ...parts.report import Report
-from ..flat import is_flat, start_kernel
+from ..flat import for_any_shape, is_flat, start_kernel
 from ..programs import Unsettled, compiling
 from ..trace.optimizers import Layout, traced_step
 from ..trace.stand_ins import check_plain
@@ -59,28 +55,10 @@ def form_of(group: Layout, names: Sequence[str], arguments: Sequence[Any]) -> Fo
 def _compile(compiler: GraphCompiler, form: Form, arguments: Sequence[Any]) -> Pending:
     tensors, vectors = [tensor.detach() for tensor in arguments[:-1]], form.vectors
     pending = start_kernel(compiler, functools.partial(_update_one, form), tensors, range(vectors), arguments[-1])
-    if not vectors:
-        return pending
-    sample = [tensor.new_full((4, 8) if place < vectors else tensor.shape, 0.5) for place, tensor in enumerate(tensors)]
-    return functools.cache(lambda: _for_any_shape(pending(), vectors, sample))
+    return for_any_shape(pending, tensors, range(vectors))
 
 
 def _update_one(form: Form, inputs: list[Any]) -> None:
     param, grad, *state, scheduled, factor, _ = inputs
     clipped = {param: (grad * factor).to(grad.dtype)}
     traced_step(form.group, [param], [dict(zip(form.names, state))], scheduled, clipped, None)
-
-
-def _for_any_shape(kernel: Compiled, vectors: int, sample: list[Tensor]) -> Compiled:
-    """Flat views take longer than a small tensor's update. Code that is seen to read only addresses needs none."""
-
-    def through_views(values: list[Any]) -> Sequence[Any]:
-        return kernel([tensor.as_strided((values[-1],), (1,)) for tensor in values[:vectors]] + values[vectors:])
-
-    if sample[0].is_complex():  # Inductor leaves these to torch's kernels
-        return through_views
-    viewed = [tensor.clone() for tensor in sample]
-    through_views([*viewed, sample[0].numel()])
-    with contextlib.suppress(AssertionError):  # code that keeps its checks of sizes
-        kernel([*sample, sample[0].numel()])
-    return kernel if all(map(torch.equal, sample, viewed)) else through_views

@@ -3,8 +3,6 @@
 import collections
 import copy
 import enum
-import itertools
-import operator
 import types
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +12,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .numbers import is_number
-from .surroundings import watch
+from .quick import Key, are_the_same, joined, picker
+from .surroundings import Surroundings
 
 IMMUTABLE = (type(None), int, float, str, bytes, slice, range, enum.Enum, torch.dtype, torch.device, torch.Size)
 SEQUENCES = (list, collections.deque)
@@ -29,8 +28,8 @@ class Slot(NamedTuple):
 
 class Reading(NamedTuple):
     values: list[Any]  # of every slot
-    tensors: list[Tensor]
-    numbers: list[Any]  # those that vary, with tuples spread out
+    tensors: Sequence[Tensor]
+    numbers: Sequence[Any]  # those that vary, with tuples spread out
     surroundings: Hashable
 
 
@@ -45,29 +44,35 @@ class Contents:
         self._numbered: dict[int, int] = {}  # the containers, by `id`
         for optimizer in optimizers:
             self._visit(optimizer, None, None)
-        self._keys, self._values = self._read()
+        self._take_stock()
         places = range(len(self.slots))
         self.tensors = [place for place in places if self._is_state(self._values[place])]
         self.numbers = [at for at in places if self.slots[at].name in varying and is_numeric(self._values[at])]
         changing = {*self.tensors, *self.numbers}
         self._fixed = [place for place in places if place not in changing]
-        self.surroundings = watch(optimizers, params, [value for value in self._values if isinstance(value, set)])
-        self.outline = _Outline(
+        self._pickers = [picker(places) for places in (self._fixed, self.tensors, self.numbers)]
+        self._constants = picker(self._fixed)(self._values)
+        self.surroundings = Surroundings(optimizers, params, [item for item in self._values if isinstance(item, set)])
+        self.outline = Key(
             (*map(self._describe, self._keys), *(self._describe(self._values[at], at in changing) for at in places))
         )
 
     def read(self) -> Reading | None:
         """`None` if something else has changed than a tensor or a number that varies."""
-        keys, values = self._read()
-        if len(keys) != len(self._keys) or len(values) != len(self._values):
+        values = self._read()
+        if values is None:
             return None
-        before, now = ([side[place] for place in self._fixed] for side in (self._values, values))
-        if not (all(map(operator.is_, keys, self._keys)) and all(map(_is_unchanged, before, now))):
+        constants, tensors, numbers = (pick(values) for pick in self._pickers)
+        if not (are_the_same(self._constants, constants) or all(map(_is_unchanged, self._constants, constants))):
             return None
-        tensors, numbers = [values[place] for place in self.tensors], [values[place] for place in self.numbers]
-        if not (all(map(self._is_state, tensors)) and all(map(is_numeric, numbers))):
+        are_tensors = all(issubclass(kind, Tensor) for kind in set(map(type, tensors)))
+        if not (are_tensors and self._positions.keys().isdisjoint(map(id, tensors))):
             return None
-        return Reading(values, tensors, spread(numbers), self.surroundings())
+        if not set(map(type, numbers)) <= {int, float}:
+            if not all(map(is_numeric, numbers)):
+                return None
+            numbers = spread(numbers)
+        return Reading(values, tensors, numbers, self.surroundings())
 
     def changed_names(self) -> set[str]:
         """Of the numbers that were taken to be constant, and are not."""
@@ -97,26 +102,25 @@ class Contents:
         for item in made.values():
             if isinstance(item, Optimizer) and "step" in vars(item):  # a scheduler's wrapper steps the real one
                 vars(item)["step"] = types.MethodType(type(item).step, item)
-        twin._keys, twin._values = twin._read()
+        twin._take_stock()
         return twin
 
     def changes(self) -> dict[int, Any] | None:
         """The slots that have been written to. `None` if one has come or gone."""
-        keys, values = self._read()
-        if len(values) != len(self._values) or not all(map(operator.is_, keys, self._keys)):
+        values = self._read()
+        if values is None:
             return None
         return {place: new for place, (old, new) in enumerate(zip(self._values, values)) if new is not old}
 
-    def _read(self) -> tuple[list[Any], list[Any]]:
-        keys: list[Any] = []
-        values: list[Any] = []
-        for holder in self._holders:
-            if isinstance(holder, dict):
-                keys += holder
-                values += holder.values()
-            else:
-                values += holder
-        return keys, values
+    def _take_stock(self) -> None:
+        self._dicts = [holder for holder in self._holders if isinstance(holder, dict)]
+        self._views = [holder.values() if isinstance(holder, dict) else holder for holder in self._holders]
+        self._sizes, self._keys, self._values = list(map(len, self._views)), joined(self._dicts), joined(self._views)
+
+    def _read(self) -> list[Any] | None:
+        """The value of every slot, if the slots are the same."""
+        is_intact = list(map(len, self._views)) == self._sizes and are_the_same(joined(self._dicts), self._keys)
+        return joined(self._views) if is_intact else None
 
     def _visit(self, container: Any, name: Any, owner: int | None) -> None:
         holder = _holder_of(container)
@@ -159,15 +163,6 @@ class Contents:
         return self._describe(value)
 
 
-class _Outline(tuple[Hashable, ...]):
-    """It is a key on every call, and a tuple would be hashed anew each time."""
-
-    def __hash__(self) -> int:
-        if not vars(self):
-            self._hash = super().__hash__()
-        return self._hash
-
-
 def is_numeric(value: Any) -> bool:
     if type(value) is tuple:
         return bool(value) and all(is_numeric(item) and type(item) is not tuple for item in value)
@@ -175,7 +170,7 @@ def is_numeric(value: Any) -> bool:
 
 
 def spread(values: Sequence[Any]) -> list[Any]:
-    return list(itertools.chain.from_iterable(value if type(value) is tuple else (value,) for value in values))
+    return joined(value if type(value) is tuple else (value,) for value in values)
 
 
 def map_numbers(change: Callable[[Any], Any], value: Any) -> Any:

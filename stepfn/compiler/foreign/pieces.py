@@ -43,7 +43,8 @@ def cut(graph: fx.Graph, owners: Sequence[Owner]) -> list[Piece]:
     _use_what_is_written(graph)
     arguments = list(graph.find_nodes(op="placeholder"))
     owner_of = _owners(graph, dict(zip(arguments, owners)))
-    repeated = {node for node, owner in owner_of.items() if node.op != "placeholder" and _is_repeated(node, owner)}
+    _merge_shared(graph, owner_of)
+    repeated = _repeated(graph, owner_of)
     members: dict[tuple[int, Owner], list[fx.Node]] = collections.defaultdict(list)
     stage_of = _stages(graph, owner_of)
     for node in graph.nodes:
@@ -52,7 +53,8 @@ def cut(graph: fx.Graph, owners: Sequence[Owner]) -> list[Piece]:
     results = [node for node in graph.output_node().all_input_nodes if node in repeated]
     if results:
         members[1, SHARED] = results
-    order = {node: place for place, node in enumerate(graph.nodes)}
+    # A number is read where it is first used. The piece of that parameter should be like the others all the same.
+    order = {node: (owner_of.get(node) != FREE, place) for place, node in enumerate(graph.nodes)}
     ordered = sorted(members.items(), key=lambda item: item[0][0])
     whole = [sorted(with_repeated(nodes, repeated), key=order.__getitem__) for _, nodes in ordered]
     wanted = {source for nodes in whole for source in _sources(nodes)} | set(graph.output_node().all_input_nodes)
@@ -90,9 +92,13 @@ def _memories(node: fx.Node) -> list[int]:
     return [memory_of(value) for value in optree.tree_leaves(node.meta.get("val", ())) if isinstance(value, Tensor)]
 
 
+def _changed(graph: fx.Graph) -> set[int]:
+    return {memory for node in graph.nodes for target in _written(node) for memory in _memories(target)}
+
+
 def _owners(graph: fx.Graph, owner_of: dict[fx.Node, Owner]) -> dict[fx.Node, Owner]:
     """A tensor belongs to the parameter that it is made from, or else to the one that is written to it."""
-    changed = {memory for node in graph.nodes for target in _written(node) for memory in _memories(target)}
+    changed = _changed(graph)
     for node in graph.nodes:
         if node.op in ("call_function", "get_attr"):
             written = _written(node)
@@ -110,9 +116,45 @@ def _joint_owner(node: fx.Node, owner_of: dict[fx.Node, Owner]) -> Owner:
     return SHARED if len(found) > 1 else found.pop() if found else FREE
 
 
-def _is_repeated(node: fx.Node, owner: Owner) -> bool:
-    """A view too, since the compiler takes a kernel's arguments to be separate."""
-    return owner == FREE or (owner != SHARED and is_view(node))
+def _kept(graph: fx.Graph) -> set[int]:
+    """The memory that is written to or returned, which must be made once and for itself."""
+    return _changed(graph) | {memory for node in graph.output_node().all_input_nodes for memory in _memories(node)}
+
+
+def _merge_shared(graph: fx.Graph, owner_of: dict[fx.Node, Owner]) -> None:
+    """A loop over the parameters works out the same scalars again for each."""
+    kept, writes = _kept(graph), collections.Counter[int]()
+    first: dict[Hashable, fx.Node] = {}
+    same: dict[fx.Node, fx.Node] = {}
+    for node in list(graph.nodes):
+        writes.update(memory for target in _written(node) for memory in _memories(target))
+        if node.op == "call_function" and isinstance(owner_of[node], str) and kept.isdisjoint(_memories(node)):
+            versions = [writes[memory] for source in node.all_input_nodes for memory in _memories(source)]
+            operands = fx.map_arg((node.args, node.kwargs), lambda source: same.get(source, source))
+            same[node] = first.setdefault((node.target, repr(operands), *versions), node)
+            if same[node] is not node and owner_of[node] == SHARED:
+                node.replace_all_uses_with(same[node])
+                graph.erase_node(node)
+                del owner_of[node]
+
+
+def _repeated(graph: fx.Graph, owner_of: dict[fx.Node, Owner]) -> set[fx.Node]:
+    """Views too, since the compiler takes a kernel's arguments to be separate."""
+    kept = _kept(graph)
+
+    def is_rescaled_argument(node: fx.Node) -> bool:
+        """Such as a clipped gradient, which would take a pass and memory to keep."""
+        sources = node.all_input_nodes
+        is_scaling = node.target is torch.ops.aten.mul.Tensor and owner_of[sources[-1]] == FREE
+        is_constant = is_scaling and all(kept.isdisjoint(_memories(item)) for item in (node, *sources))
+        return is_constant and all(source.op == "placeholder" for source in sources)
+
+    made = ((node, owner) for node, owner in owner_of.items() if node.op != "placeholder")
+    return {
+        node
+        for node, owner in made
+        if owner == FREE or (owner != SHARED and (is_view(node) or is_rescaled_argument(node)))
+    }
 
 
 def _stages(graph: fx.Graph, owner_of: dict[fx.Node, Owner]) -> dict[fx.Node, int]:

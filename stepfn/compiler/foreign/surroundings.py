@@ -1,8 +1,9 @@
 """What an optimizer's methods can read besides its own contents. A trace holds only while that stays as it was."""
 
 import inspect
+import operator
 import types
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...parts.optimizers import inner_optimizers
+from .quick import Key, are_the_same, joined
 
 DEPTH = 3
 
@@ -19,16 +21,48 @@ def methods_of(optimizers: Sequence[Any]) -> list[types.FunctionType]:
     return [inspect.unwrap(item) for item in members if isinstance(item, types.FunctionType)]
 
 
-def watch(optimizers: Sequence[Any], params: Sequence[Tensor], sets: Sequence[Any]) -> Callable[[], Hashable]:
+class Surroundings:
     """Sums up `sets`, the parameters' attributes, and the data among globals, closures and class attributes."""
-    readers = [read for read in _readers(optimizers) if not _is_code(read())]
-    attributes = [vars(param) for param in params]
 
-    def summary() -> Hashable:
-        marked = [(place, _summary(held)) for place, held in enumerate(attributes) if held]
-        return (*[_summary(read()) for read in readers], *marked, *map(_summary, sets))
+    def __init__(self, optimizers: Sequence[Any], params: Sequence[Tensor], sets: Sequence[Any]) -> None:
+        self._readers = [read for read in _readers(optimizers) if not _is_code(read())]
+        self._attributes, self._sets = [vars(param) for param in params], sets
+        self._sum_up()
 
-    return summary
+    def __call__(self) -> Hashable:
+        if self._sizes != list(map(len, self._views)) or not are_the_same(self._parts, self._read()):
+            self._sum_up()
+        return self._summary
+
+    def _sum_up(self) -> None:
+        """The summary stands for as long as every container that went into it holds the same objects."""
+        self._views: list[Collection[Any]] = []
+        self._objects: list[Any] = []
+        marked = [(place, found) for place, held in enumerate(self._attributes) if (found := self._describe(held))]
+        values = (*map(operator.call, self._readers), *self._sets)
+        self._summary = Key((*map(self._describe, values), *marked))
+        self._sizes, self._filled = list(map(len, self._views)), list(filter(None, self._views))
+        self._parts = self._read()
+
+    def _read(self) -> list[Any]:
+        return joined((map(operator.call, self._readers), map(vars, self._objects), *self._filled))
+
+    def _describe(self, value: Any, depth: int = DEPTH) -> Any:
+        if isinstance(value, int | float | str | None):
+            return value
+        if not depth or isinstance(value, Tensor) or _is_code(value):
+            return id(value)
+        if isinstance(value, set | frozenset | list | tuple):
+            self._views += [value] if isinstance(value, set | list) else []
+            items = (self._describe(item, depth - 1) for item in value)
+            return tuple(items) if isinstance(value, list | tuple) else frozenset(items)
+        if not isinstance(value, dict):
+            if not hasattr(value, "__dict__"):
+                return id(value)
+            self._objects.append(value)
+            value = vars(value)
+        self._views += [value, value.values()] if value else [value]
+        return tuple((self._describe(key, 0), self._describe(item, depth - 1)) for key, item in value.items())
 
 
 def _kinds(optimizers: Sequence[Any]) -> list[type]:
@@ -55,16 +89,3 @@ def _names(code: types.CodeType) -> Iterator[str]:
 
 def _is_code(value: Any) -> bool:
     return callable(value) or isinstance(value, types.ModuleType | property | classmethod)
-
-
-def _summary(value: Any, depth: int = DEPTH) -> Any:
-    if isinstance(value, int | float | str | None):
-        return value
-    if not depth or isinstance(value, Tensor) or _is_code(value):
-        return id(value)
-    if isinstance(value, set | frozenset):
-        return frozenset(_summary(item, depth - 1) for item in value)
-    if isinstance(value, list | tuple):
-        return tuple(_summary(item, depth - 1) for item in value)
-    items = value if isinstance(value, dict) else getattr(value, "__dict__", {None: id(value)})
-    return tuple((_summary(key, 0), _summary(item, depth - 1)) for key, item in items.items())

@@ -21,6 +21,7 @@ from ..patches import patched
 from ..trace.tracing import Call, Trace, trace
 from .contents import Contents, Reading, is_numeric, map_numbers
 from .numbers import Number, Tape, is_number
+from .quick import picker
 from .surroundings import methods_of
 
 # A vector has room for this many numbers, and this many more for each group.
@@ -32,14 +33,14 @@ class Traced(NamedTuple):
     """The graph takes the parameters, their gradients, the state, the vector, the clip factor and the loss."""
 
     tape: Tape
-    equal: list[list[int]]  # for each input of the tape, the numbers that it stands for
+    equal: list[Callable[..., Any]]  # for each input of the tape, what picks the numbers that it stands for
     graph: Trace | None = None  # `None` if this update makes or drops a slot, which is left to the real `step`
     vector: Sequence[int] = ()  # the tape's registers, as the graph takes them
     room: int = 0
     writes: Mapping[int, Any] = types.MappingProxyType({})  # by slot: numbers, or `RESULT` for the graph's next
 
     def registers(self, numbers: Sequence[Any]) -> list[Any] | None:
-        inputs = [{numbers[place] for place in places} for places in self.equal]
+        inputs = [set(pick(numbers)) for pick in self.equal]
         return self.tape.run([values.pop() for values in inputs]) if set(map(len, inputs)) <= {1} else None
 
 
@@ -85,7 +86,7 @@ def trace_steps(contents: Contents, reading: Reading, grads: Sequence[Tensor | N
         return [changes[place] for place, value in (writes[0] or {}).items() if changes and value is RESULT]
 
     scalars = [torch.zeros(size, dtype=torch.float64, device="cpu") for size in (room, ())]
-    state = (list(contents.params), list(grads), reading.tensors, *scalars, loss)
+    state = (list(contents.params), list(grads), list(reading.tensors), *scalars, loss)
     try:
         graph = trace(Call(body, state), [], [], optree.tree_leaves(state), ())  # type: ignore[arg-type]
     except GuardOnDataDependentSymNode as error:
@@ -94,10 +95,11 @@ def trace_steps(contents: Contents, reading: Reading, grads: Sequence[Tensor | N
         tape.read = float
     if contents.surroundings() != reading.surroundings:
         raise NotImplementedError("the optimizer changes something that it does not hold")
+    pickers = list(map(picker, equal.values()))
     if writes[0] is None:
-        return Traced(tape, list(equal.values()))
+        return Traced(tape, pickers)
     _refuse_what_would_differ(graph)
-    return Traced(tape, list(equal.values()), graph, list(used), room, writes[0])
+    return Traced(tape, pickers, graph, list(used), room, writes[0])
 
 
 class _Fence:
