@@ -22,6 +22,7 @@ from ..core.devices import widest_float
 from ..core.divisors import watching
 from ..core.gradients import Gradients
 from ..parts.recipe import Pass
+from .handover import handing_over, own_copy
 from .trace.draws import SharedDraws
 from .trace.optimizers import Layout, traced_step
 from .trace.stand_ins import SPARSE
@@ -97,8 +98,11 @@ def forward_backward(
     inputs: list[Any],
     params: list[Tensor],
     health: Health,
+    early: Sequence[int] = (),
 ) -> Made:
-    outputs, grads, divisors = _differentiate(module, counted, slots, inputs, params, grad_scale(health, policy))
+    """`early` are the places of the parameters whose gradients are handed over as soon as they are made."""
+    scale = grad_scale(health, policy)
+    outputs, grads, divisors = _differentiate(module, counted, slots, inputs, params, scale, early)
     return Made(outputs, [grads.get(param) for param in params], divisors=divisors)
 
 
@@ -169,7 +173,13 @@ def update_only(policy: Policy, layout: Layout, inputs: list[Any], *state: Any) 
 
 
 def _differentiate(
-    module: fx.GraphModule, counted: bool, slots: Slots, inputs: list[Any], params: list[Tensor], scale: Tensor | None
+    module: fx.GraphModule,
+    counted: bool,
+    slots: Slots,
+    inputs: list[Any],
+    params: list[Tensor],
+    scale: Tensor | None,
+    early: Sequence[int] = (),
 ) -> tuple[list[Any], Gradients, Sequence[Any]]:
     inputs = [value if slot is None else params[slot] for value, slot in zip(inputs, slots)]
     with watching(counted) as divisors_of:
@@ -180,13 +190,12 @@ def _differentiate(
     if not (trained and loss.requires_grad):
         raise NotYet("the loss has no gradient")
     results = handed_out(outputs, inputs)
-    found = torch.autograd.grad(loss if scale is None else loss * scale, trained, allow_unused=True)
+    with handing_over({slot: params[slot] for slot in early}, divisors_of(loss)) as handed:
+        found = torch.autograd.grad(loss if scale is None else loss * scale, trained, allow_unused=True)
     if any(grad is not None and grad.is_sparse for grad in found):
         raise NotImplementedError(SPARSE)
-    # Like `.grad`, each gets memory of its own, laid out as its parameter is.
-    grads = {
-        param: torch.empty_like(param).copy_(grad.detach()) for param, grad in zip(trained, found) if grad is not None
-    }
+    reached = ((param, grad) for param, grad in zip(trained, found) if grad is not None)
+    grads = {param: handed[param] if param in handed else own_copy(grad, param) for param, grad in reached}
     if not grads:
         raise NotYet("the loss has no gradient")
     return results, grads, divisors_of(loss)

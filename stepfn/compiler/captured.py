@@ -19,6 +19,7 @@ from ..parts.losses import Forward, without_users_compile
 from ..parts.optimizers import Owned
 from ..parts.plan import FORWARD, GRADIENT, REPLAY, RULE, WHOLE_STEP, Planner
 from ..parts.recipe import Closing, Pass
+from ..parts.replicas import Receive
 from . import bodies
 from .bodies import FlatMean, Made
 from .check import next_check
@@ -28,6 +29,7 @@ from .cuda.recordings import Job, Recordings
 from .dynamo.frontend import CapturedGraph
 from .dynamo.graphs import LossGraphs, Traced, guards_work, is_watched
 from .dynamo.rules import CapturedRule, RuleGraphs
+from .handover import run_handing_over
 from .modules.regions import Regions
 from .programs import Programs, Ready, raised
 from .trace.tracing import Call
@@ -80,14 +82,17 @@ class Captured:
     def evaluate(self, batch: Batch) -> Pass | None:
         return self._run_loss(batch, self._find_forward, None)
 
-    def train(self, batch: Batch, owned: Owned, health: Health, closing: Closing | None) -> Pass | None:
+    def train(
+        self, batch: Batch, owned: Owned, health: Health, closing: Closing | None, receive: Receive | None = None
+    ) -> Pass | None:
         assert self._updates is not None
         rule, closing = None, None if self._planner.facts.in_bulk else closing
         if self._rules is not None:  # it is captured first, since a capture cannot begin inside another's graph
             rule = self._rules.current(owned) if closing is not None and self._planner.plan.joined else None
             closing = closing if rule else None
         find = partial(self._find_training, owned, health, closing, rule)
-        return self._run_loss(batch, find, Training(self._updates.recipe, owned, health))
+        run = Ready.run if receive is None else partial(run_handing_over, params=owned.params, receive=receive)
+        return self._run_loss(batch, find, Training(self._updates.recipe, owned, health), run=run)
 
     def replay_call(self, batch: Batch, owned: Owned, health: Health, closing: Closing, closes: bool) -> Pass | None:
         """The pass, its merging and, if it `closes` the window, the update, as one CUDA graph."""
@@ -108,7 +113,9 @@ class Captured:
         find = partial(self._find_training, owned, health, None, None)
         return self._run_loss(batch, find, Training(self._updates.recipe, owned, health), replay)
 
-    def _run_loss(self, batch: Batch, find: Find, training: Training | None, replay: Any = None) -> Pass | None:
+    def _run_loss(
+        self, batch: Batch, find: Find, training: Training | None, replay: Any = None, run: Any = Ready.run
+    ) -> Pass | None:
         ran: list[Any] = []
         self._suspect = None
 
@@ -116,7 +123,7 @@ class Captured:
             ready = find(graph, inputs)
             if ready is not None and ready.program.due <= self._planner.calls and not replay:
                 raise _Leave(Trial(ready, graph, inputs, self._graphs.python_draws(), self._planner.facts.counted))
-            made = None if ready is None else (replay or self._run_checked)(ready, graph)
+            made = None if ready is None else replay(ready, graph) if replay else self._run_checked(ready, graph, run)
             if made is None:
                 self._graphs.python_draws().rewind()
                 raise _Leave(None)
@@ -149,13 +156,13 @@ class Captured:
             trial.ready.program.due = next_check(self._planner.calls)
         return finding.result
 
-    def _run_checked(self, ready: Ready, graph: CapturedGraph) -> Made | None:
+    def _run_checked(self, ready: Ready, graph: CapturedGraph, run: Callable[[Ready], Made]) -> Made | None:
         """Run a program that has passed its check. If it fails, the eager path shows whether the batch is to blame."""
         effects, undo, validates = ready.program.effects, _nothing, graph.validates
         if (effects.edited or effects.draws) and (validates or self._backend.device.type == "cpu"):
             undo = _undoing(ready)
         try:
-            made: Made = self._replay_pass(ready, graph) or ready.run()
+            made = self._replay_pass(ready, graph) or run(ready)
             if validates and not made.outputs[-1]:  # then it has made no update
                 raise ValueError("a distribution was given an argument or a sample outside its constraint")
         except Exception as error:
@@ -230,13 +237,14 @@ class Captured:
                     (owned.params, health, optimizers.states, optimizers.scheduled, earlier, items),
                 ),
             )
+        early = updates.early(owned)
         ready = ready or programs.find(
             GRADIENT,
-            (slots, len(state)),
+            (slots, len(state), early),
             others,
             state,
             lambda: Call(
-                partial(bodies.forward_backward, graph.module, planner.facts.counted, slots, policy),
+                partial(bodies.forward_backward, graph.module, planner.facts.counted, slots, policy, early=early),
                 (owned.params, health),
             ),
         )

@@ -159,6 +159,11 @@ class Updates(Programs):
         with contextlib.suppress(Exception):  # `update` meets the same error, and reports it
             self._compilers.tuned.tensorwise(self.recipe.policy, optimizers.layout, state)
 
+    def early(self, owned: Owned) -> tuple[int, ...]:
+        """The places of the gradients that the ranks would like before backward ends. A CUDA graph cannot oblige."""
+        wanted = () if self._replicas is None or self._planner.facts.records else self._replicas.early(owned.params)
+        return tuple(place for place, param in enumerate(owned.params) if param in wanted) if wanted else ()
+
     def flat(self, mean: Mean, owned: Owned, weighted: bool) -> FlatMean:
         items = self.as_tensor(mean.items) if weighted or isinstance(mean.items, Tensor) else None
         return FlatMean(mean.loss, list(map(mean.grads.get, owned.params)), items)

@@ -34,3 +34,11 @@ def gathered_sum(values: Tensor, group: Any = None) -> Tensor:
     with in_step():
         dist.all_gather(parts, values, group)
     return torch.stack(parts).sum(0)
+
+
+def collectives_so_far(group: Any, device: torch.device) -> int | None:
+    """`None` if the group's backend does not count them."""
+    try:
+        return int(group._get_backend(device)._get_sequence_number_for_group())
+    except (AttributeError, RuntimeError):
+        return None

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from typing import Any, ContextManager, Iterator, Mapping
+from typing import Any, Collection, ContextManager, Iterator, Mapping
 
 import torch
 import torch.distributed as dist
@@ -20,8 +20,10 @@ from ..body.mean import Mean, at_least_float32, share
 from ..body.norms import norm_of
 from ..core.errors import StepError
 from ..core.gradients import Gradients, take_gradients
-from ..parts.replicas import Place, Replicas
+from ..parts.replicas import Overlap, Place, Replicas
+from .buckets import Layout, as_gradient, lay_out, packed
 from .collectives import gathered_sum, in_step, out_of_step
+from .rounds import OverlappingRound, Round
 
 # Options under which DDP works through hooks on the parameters, which a step cannot switch off.
 REFUSED = {
@@ -32,8 +34,6 @@ REFUSED = {
 # Window numbers are compared in digits of this base, so that the sums of their squares are exact in float32.
 WINDOW_BASE = 32
 WINDOW_DIGITS = 8
-# A gradient with this many elements is reduced where it is: a copy among the others costs more than a collective.
-LARGE = 2**20
 
 
 class _ThisThread(threading.local):
@@ -71,6 +71,7 @@ class Copies(Replicas):
                 wrapper._use_python_reducer = _Bypass()
         self._wrappers = wrappers
         self._last_window: int | None = None
+        self._layout = Layout([], [], [])
         self._group = wrappers[0].process_group
         self.size, self.rank = dist.get_world_size(self._group), dist.get_rank()
         tables = (item for wrapper in wrappers for item in wrapper.modules())
@@ -127,44 +128,73 @@ class Copies(Replicas):
         for param, grad in self.average(mine, params, Place(0, 0)).grads.items():
             param.grad = grad
 
-    @torch.no_grad()
     def average(self, mean: Mean, params: list[Tensor], place: Place) -> Mean:
         trained = [param for param in params if param.requires_grad]
-        buckets = [item for wrapper in self._wrappers for item in _hooked_buckets(wrapper, trained)]
-        apart = self._sparse.union(*(bucket.parameters() for _, bucket in buckets))
-        large = {param for param in trained if param not in apart and _is_large(param)}
-        apart |= large
-        dense = [param for param in trained if param not in apart]
-        spoilt = bool(buckets) and not norm_of(list(mean.grads.values())).isfinite()
+        hooked = [item for wrapper in self._wrappers for item in _hooked_buckets(wrapper, trained)]
+        round = Round(self._layout_of(trained, hooked), self._group)
+        result = self._conclude(trained, hooked, place, round, mean)
+        if result is None:
+            raise out_of_step("another rank's backward pass has raised, and this rank is closing its window")
+        return result
+
+    def early(self, params: list[Tensor]) -> Collection[Tensor]:
+        # A communication hook needs the total count first, and must not see a window that is not finite.
+        if self.size == 1 or any(wrapper._comm_hooks for wrapper in self._wrappers):
+            return ()
+        return self._layout_of([param for param in params if param.requires_grad], []).early
+
+    def overlap(self, earlier: Mean | None, params: list[Tensor], place: Place) -> Overlap:
+        trained = [param for param in params if param.requires_grad]
+        conclude = functools.partial(self._conclude, trained, [], place)
+        return OverlappingRound(self._layout_of(trained, []), self._group, earlier, conclude)
+
+    def _layout_of(self, trained: list[Tensor], hooked: list[Any]) -> Layout:
+        apart = self._sparse.union(*(bucket.parameters() for _, bucket in hooked))
+        dense = [param for param in trained if param not in apart] if apart else trained
+        if list(map(id, dense)) != list(map(id, self._layout.params)):
+            self._layout = lay_out(dense, min(wrapper.bucket_bytes_cap for wrapper in self._wrappers))
+        return self._layout
+
+    @torch.no_grad()
+    def _conclude(
+        self, trained: list[Tensor], hooked: list[Any], place: Place, round: Round, last: Mean
+    ) -> Mean | None:
+        """Send what `round` has not, with the loss and the notes. `None` if the round is void."""
+        layout = round.layout
+        spoilt = bool(hooked) and not norm_of(list(last.grads.values())).isfinite()
+        round.send_remaining(last)
+        mean = round.window(last, [param for param in trained if param not in layout.early])
         digits = [place.window // WINDOW_BASE**power % WINDOW_BASE for power in range(WINDOW_DIGITS)]
-        has = [param in mean.grads for param in trained]
-        notes = [
-            1.0,
-            spoilt,
-            *self.votes(),
-            *has,
-            *(n**power for n in (*digits, place.micro_batches) for power in (1, 2)),
-        ]
-        flat, views = _packed(mean, dense, notes)
+        agreement = [n**power for n in (*digits, place.micro_batches) for power in (1, 2)]
+        has = [param in round.has for param in trained]
+        notes = [1.0, spoilt, *self.votes(), *agreement, *has, *round.votes()]
+        flat, grads = packed(mean, layout.rest, notes)
         with in_step():
             dist.all_reduce(flat, group=self._group)
+        round.wait()
         means, notes_summed = flat[: -len(notes)], flat[-len(notes) :].real
         total, used = notes_summed[0].clone(), trained
-        steady = self._last_window in (place.window, place.window - 1) and all(has) and not buckets
+        steady = self._last_window in (place.window, place.window - 1) and all(has) and not hooked
         self._last_window = place.window
-        if flat.is_cpu or not steady or self.route != self.agreed_route:  # reading would wait for an accelerator
+        # Reading waits for an accelerator.
+        if flat.is_cpu or not steady or self.route != self.agreed_route or round.needs_votes:
             items, spoilt, votes, squares, *sums = notes_summed.tolist()
             total = items if flat.is_cpu else total  # of one type on all ranks, whichever have read it
-            self._check_agreement(place, sums[len(has) :])
-            self.count_votes(votes, squares, all_count=flat.is_cpu or bool(buckets))
-            used = [param for param, users in zip(trained, sums) if users]
-        means.mul_(share(1.0, total))
-        grads = {param: _as_gradient(param, view) for param, view in zip(dense, views)}
+            self._check_agreement(place, sums[: len(agreement)])
+            if not round.count_votes(sums[len(agreement) + len(has) :], self.size):
+                return None
+            self.count_votes(votes, squares, all_count=flat.is_cpu or bool(hooked))
+            used = [param for param, users in zip(trained, sums[len(agreement) :]) if users]
+        for sums_of_gradients in (means, *(sent.flat for sent in round.sent)):
+            sums_of_gradients.mul_(share(1.0, total))
+        grads = {param: as_gradient(param, view) for param, view in grads.items()}
+        while round.sent:  # one at a time, since half precision needs a copy
+            grads.update({param: as_gradient(param, view) for param, view in round.sent.pop().views.items()})
         if spoilt:  # a hook with a memory, such as PowerSGD, would never recover from it
-            grads.update({param: torch.full_like(param, torch.nan) for param in apart})
-        elif len(dense) < len(trained):
-            alone = [param for param in used if param in self._sparse or param in large]
-            grads.update(self._average_apart(mean.grads, share(mean.items, total), buckets, alone))
+            grads.update({param: torch.full_like(param, torch.nan) for param in trained if param not in grads})
+        elif len(grads) < len(trained):
+            sparse = [param for param in used if param in self._sparse]
+            grads.update(self._average_apart(mean.grads, share(mean.items, total), hooked, sparse))
         return Mean(means[-1].real.to(at_least_float32(mean.loss).dtype, copy=True), {p: grads[p] for p in used}, total)
 
     def _check_agreement(self, place: Place, sums: list[float]) -> None:
@@ -177,8 +207,8 @@ class Copies(Replicas):
         if not same_length:
             raise out_of_step(f"this window has {place.micro_batches} micro-batches here, and another number elsewhere")
 
-    def _average_apart(self, mine: Gradients, weight: Any, buckets: list[Any], alone: list[Tensor]) -> Gradients:
-        """The gradients that go through a communication hook, which averages, or that are sparse or large."""
+    def _average_apart(self, mine: Gradients, weight: Any, buckets: list[Any], sparse: list[Tensor]) -> Gradients:
+        """The gradients that go through a communication hook, which averages, or that are sparse."""
         grads: Gradients = {}
         for _, bucket in buckets:
             for param, slot in zip(bucket.parameters(), bucket.gradients()):
@@ -189,23 +219,11 @@ class Copies(Replicas):
             for future, (_, bucket) in zip(futures, buckets):
                 result = future.wait()
                 bucket.set_buffer(result[0] if isinstance(result, list) else result)
-                grads.update({p: _as_gradient(p, slot) for p, slot in zip(bucket.parameters(), bucket.gradients())})
-            for param in alone:
-                grads[param] = (_sparse_share if param in self._sparse else _dense_share)(
-                    param, mine.get(param), weight
-                )
-            for work in [dist.all_reduce(grads[param], group=self._group, async_op=True) for param in alone]:
+                grads.update({p: as_gradient(p, slot) for p, slot in zip(bucket.parameters(), bucket.gradients())})
+            grads.update({param: _sparse_share(param, mine.get(param), weight) for param in sparse})
+            for work in [dist.all_reduce(grads[param], group=self._group, async_op=True) for param in sparse]:
                 work.wait()
         return grads
-
-
-def _is_large(param: Tensor) -> bool:
-    plain = param.dtype in (torch.float32, torch.float64) and param.is_contiguous()
-    return plain and param.numel() >= LARGE
-
-
-def _dense_share(param: Tensor, grad: Tensor | None, weight: Any) -> Tensor:
-    return torch.zeros_like(param) if grad is None else _as_gradient(param, grad.to_dense()).mul_(weight)
 
 
 def _sparse_share(param: Tensor, grad: Tensor | None, weight: Any) -> Tensor:
@@ -222,25 +240,3 @@ def _hooked_buckets(wrapper: Any, trained: list[Tensor]) -> list[tuple[Any, Any]
     if any(getattr(module, "sparse", False) is True for module in wrapper.modules()):
         raise StepError("A DDP communication hook cannot go with sparse gradients. Use sparse=False, or no hook.")
     return [(wrapper, bucket) for bucket in wrapper.reducer._get_zeros_like_grad_buckets()]
-
-
-def _packed(mean: Mean, params: list[Tensor], notes: list[float]) -> tuple[Tensor, list[Tensor]]:
-    """One tensor of the gradients, the loss and the first note, all times the count, then the other notes."""
-    dtype = functools.reduce(torch.promote_types, {param.dtype for param in params}, torch.float32)
-    flat = mean.loss.new_empty(sum(map(Tensor.numel, params)) + 1 + len(notes), dtype=dtype)
-    views, start = [], 0
-    for param in params:  # laid out as their parameters are, which fused optimizers assume
-        strides = param.stride() if param.is_contiguous() else torch.empty_like(param, device="meta").stride()
-        views.append(flat.as_strided(param.shape, strides, start))
-        start += param.numel()
-    grads = [mean.grads[param].to_dense() if param in mean.grads else flat.new_zeros(()) for param in params]
-    torch._foreach_copy_([*views, flat[start]], [*grads, mean.loss])
-    flat[start + 1 :].copy_(torch.tensor(notes, dtype=dtype, device="cpu"), non_blocking=flat.is_cuda)
-    flat[: start + 2].mul_(mean.items)
-    return flat, views
-
-
-def _as_gradient(param: Tensor, values: Tensor) -> Tensor:
-    if values.dtype == param.dtype and values.stride() == param.stride():
-        return values
-    return torch.empty_like(param).copy_(values if param.is_complex() else values.real)

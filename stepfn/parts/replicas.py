@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from typing import Any, ContextManager, Mapping, NamedTuple
+from typing import Any, Callable, Collection, ContextManager, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -14,12 +14,35 @@ from ..core.counts import Count, is_zero_on_host
 from ..core.errors import StepError
 from ..core.gradients import backward_into, gradients_of
 
+# Takes a parameter's gradient from a program that is still running, with the divisors of its loss.
+Receive = Callable[[Tensor, Tensor, Sequence[Count]], None]
+
 
 class Place(NamedTuple):
     """How far a rank has come. All must agree on it."""
 
     window: int
     micro_batches: int
+
+
+class Overlap(abc.ABC):
+    """A window's reduction, under way while its last micro-batch runs backward."""
+
+    @abc.abstractmethod
+    def offer(self, param: Tensor, grad: Tensor, items: Count) -> None:
+        """The micro-batch's gradient for one of `Replicas.early`. It may be overwritten from now on."""
+
+    @abc.abstractmethod
+    def around_backward(self, items: Count) -> ContextManager[None]:
+        """Offers each gradient as autograd leaves it in `.grad`."""
+
+    @abc.abstractmethod
+    def finish(self, last: Mean) -> Mean | None:
+        """The mean of all replicas' windows. `None` if the micro-batch must run again, as when a peer's has raised."""
+
+    @abc.abstractmethod
+    def abandon(self) -> None:
+        """Withdraw all that was offered."""
 
 
 class Replicas(abc.ABC):
@@ -42,6 +65,14 @@ class Replicas(abc.ABC):
     @abc.abstractmethod
     def average(self, mean: Mean, params: list[Tensor], place: Place) -> Mean:
         """The count-weighted mean of all replicas' windows."""
+
+    def early(self, params: list[Tensor]) -> Collection[Tensor]:
+        """Those whose gradients can be sent before backward has ended."""
+        return ()
+
+    def overlap(self, earlier: Mean | None, params: list[Tensor], place: Place) -> Overlap:
+        """If any are `early`, what takes the place of `average` for a window that so far holds `earlier`."""
+        raise NotImplementedError
 
     def votes(self) -> list[float]:
         return [self.route, self.route**2]

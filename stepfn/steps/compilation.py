@@ -55,9 +55,13 @@ class Compilation:
         return self._captured if self._planner.captures else None
 
     @property
+    def replays_passes(self) -> bool:
+        return self._planner.plan.loss == "replay"
+
+    @property
     def replays_calls(self) -> bool:
         """Whether a whole call may be one CUDA graph."""
-        return self._planner.plan.joined and self._planner.plan.loss == "replay"
+        return self._planner.plan.joined and self.replays_passes
 
     @property
     def is_pure(self) -> bool:

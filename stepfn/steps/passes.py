@@ -24,7 +24,7 @@ from ..parts.backend import Backend
 from ..parts.hooks import Hook, HookEvent, emit
 from ..parts.optimizers import Owned
 from ..parts.recipe import Closing, Pass, Recipe, Recorded, Window
-from ..parts.replicas import Place, Replicas, running
+from ..parts.replicas import Overlap, Place, Receive, Replicas, running
 from ..parts.streams import get_streams, set_streams
 from .compilation import Compilation
 
@@ -49,22 +49,64 @@ class Passes:
         with running(self._replicas):
             return self._run(batch, items, health, closing)
 
-    def _run(self, batch: Batch, items: Count | Weigh, health: Health, closing: Closing | None) -> Pass:
+    def run_last(self, batch: Batch, items: Count | Weigh, health: Health, earlier: Mean | None, place: Place) -> Pass:
+        """Run a window's last micro-batch while the ranks reduce. What it shares is the window's mean over them all."""
+        record, saved = self.record(batch), buffers.snapshot(self._recipe.forward.model)
+        result, mean = self._run_overlapping(batch, items, health, earlier, place)
+        while mean is None:
+            with self._undone():
+                buffers.restore(saved)
+                self._go_back_to(record)
+                _, mean = self._run_overlapping(copy_batch(record.batch), result.items, health, earlier, place)
+        return result._replace(shared=mean)
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether `run_last` applies. Hooks must see this rank's own gradient, and a CUDA graph cannot be paused."""
+        if self._replicas is None or self._recipe.hooks.after_backward or self._compilation.replays_passes:
+            return False
+        return bool(self._replicas.early(self.owned.params))
+
+    def _run_overlapping(
+        self, batch: Batch, items: Count | Weigh, health: Health, earlier: Mean | None, place: Place
+    ) -> tuple[Pass, Mean | None]:
+        assert self._replicas is not None
+        overlap = self._replicas.overlap(earlier, self.owned.params, place)
+        try:
+            with running(self._replicas):
+                result = self._run(batch, items, health, None, overlap)
+        except BaseException:
+            overlap.abandon()
+            raise
+        return result, overlap.finish(result.mean())
+
+    def _run(
+        self,
+        batch: Batch,
+        items: Count | Weigh,
+        health: Health,
+        closing: Closing | None,
+        overlap: Overlap | None = None,
+    ) -> Pass:
         recipe, counted = self._recipe, callable(items)
         captured = self._compilation.captured if callable(items) or not is_zero_on_host(items) else None
-        result = None if captured is None else captured.train(batch, self.owned, health, closing)
+        receive = None if overlap is None else _receiver(overlap, items)
+        result = None if captured is None else captured.train(batch, self.owned, health, closing, receive)
         if result is not None:
             return (
                 result
                 if result.outcome
                 else result._replace(items=items(result.divisors) if callable(items) else items)
             )
+        if overlap is not None:
+            overlap.abandon()  # a program may have failed halfway
         with self._compilation.around_python(batch):
             with self._backend.eager_context(), watching(counted, recipe.forward.model) as divisors_of, holding(False):
                 loss, aux = recipe.forward(*batch)
             aux, items = detached(aux), items(divisors_of(loss)) if callable(items) else items
             params, scale, empty = self.owned.params, grad_scale(health, recipe.policy), is_zero_on_host(items)
-            shared = None if self._replicas is None else self._replicas.differentiate(loss, items, params, scale)
+            with contextlib.nullcontext() if overlap is None else overlap.around_backward(items):
+                shared = None if self._replicas is None else self._replicas.differentiate(loss, items, params, scale)
             grads = shared.grads if shared else {} if empty else gradients_of(loss, params, scale)
         routine = not empty if captured is None else captured.ran_eagerly()
         # What is a one-off here may be the rule on another rank, and all must take the same route.
@@ -72,23 +114,25 @@ class Passes:
 
     def replay(self, window: Window, health: Health, indices: Iterator[int], weights: Gradients | None = None) -> Mean:
         """The window's loss and unscaled gradient with `weights` in place, leaving no trace."""
-        mean, pass_index = None, next(indices)
+        mean, pass_index, scale = None, next(indices), grad_scale(health, self._recipe.policy)
         with holding(True), self._undone(), swapped(weights or {}), torch.enable_grad():
             buffers.restore(window.buffers_before)
-            for index, (batch, items, streams, modes) in enumerate(window.recorded, start=1):
-                set_streams(self._backend, streams)
-                self._set_modes(modes)
-                result = self.run(copy_batch(batch), items, health)
+            for index, record in enumerate(window.recorded, start=1):
+                self._go_back_to(record)
+                batch = copy_batch(record.batch)
+                if index == len(window.recorded) and self.overlaps:
+                    return settled(self.run_last(batch, record.items, health, mean, _place_of(window)).mean(), scale)
+                result = self.run(batch, record.items, health)
                 mean = merge(mean, result.mean(), may_fail=False)
                 so_far = window._replace(mean=mean, micro_batches=index, last_loss=result.loss)
                 self.after_backward(so_far, health, pass_index)
         assert mean is not None
-        return settled(mean, grad_scale(health, self._recipe.policy), partial(self.reduce, window))
+        return settled(mean, scale, partial(self.reduce, window))
 
     def reduce(self, window: Window, mean: Mean) -> Mean:
         if self._replicas is None:
             return mean
-        return self._replicas.average(mean, self.owned.params, Place(window.number, window.micro_batches))
+        return self._replicas.average(mean, self.owned.params, _place_of(window))
 
     def after_backward(self, window: Window, health: Health, pass_index: int = 0) -> None:
         if self._recipe.hooks.after_backward:
@@ -129,6 +173,10 @@ class Passes:
             set_streams(self._backend, streams)
             self._set_modes(modes)
 
+    def _go_back_to(self, record: Recorded) -> None:
+        set_streams(self._backend, record.streams)
+        self._set_modes(record.modes)
+
     def _modes(self) -> list[bool]:
         return [module.training for module in internals.submodules(self._recipe.forward.model)]
 
@@ -136,3 +184,18 @@ class Passes:
         for module, training in zip(internals.submodules(self._recipe.forward.model), modes):
             if module.training != training:
                 module.training = training
+
+
+def _place_of(window: Window) -> Place:
+    return Place(window.number, window.micro_batches)
+
+
+def _receiver(overlap: Overlap, items: Count | Weigh) -> Receive:
+    """The micro-batch is weighed when its first gradient comes."""
+
+    def receive(param: Tensor, grad: Tensor, divisors: Sequence[Count]) -> None:
+        nonlocal items
+        items = items(divisors) if callable(items) else items
+        overlap.offer(param, grad, items)
+
+    return receive

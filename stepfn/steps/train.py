@@ -23,13 +23,14 @@ from ..parts.closures import ClosureDriver
 from ..parts.hooks import emit
 from ..parts.optimizers import advance, step_eagerly
 from ..parts.recipe import Closing, Recipe, Recorded, Window
+from ..parts.replicas import Place
 from ..parts.streams import get_streams, set_streams
 from ..state.checkpoint import check_objects, load_objects, objects_state
 from ..state.progress import Progress, copied_to, decode, encode
 from ..state.sharded_state import pack, unpack
 from .base import Step, in_turn, warn_of_dropped
 from .compilation import CompileMode
-from .passes import Passes
+from .passes import Passes, Weigh
 
 
 class StepOutput(NamedTuple):
@@ -181,21 +182,26 @@ class TrainStep(Step):
             return items
 
         closes, items = size == self._recipe.policy.accumulate, 1 if count is None else count
+        weight: Count | Weigh = items
+        closing = Closing(mean, items) if closes else None
         if self._counts_from_loss and count != 0:
-            joins = self._weighs_itself(basis, count) and closes
-            result = self._passes.run(batch, weigh, self._health, Closing(mean, None) if joins else None)
+            weight, closing = weigh, Closing(mean, None) if self._weighs_itself(basis, count) and closes else None
+        reduces = closes and self._passes.overlaps
+        if reduces:
+            result = self._passes.run_last(batch, weight, self._health, mean, Place(self._windows_closed, size))
         else:
-            result = self._passes.run(batch, items, self._health, Closing(mean, items) if closes else None)
+            result = self._passes.run(batch, weight, self._health, closing)
         if result.outcome is not None:
             return self._finish(result.loss, result.aux, size, saved, result.outcome)
         added = result.mean()
         may_fail = bool(self._recipe.hooks.after_backward) or (closes and self._closing_may_fail)
-        mean = merge(mean, added if closes else added._replace(loss=added.loss.clone()), may_fail)
+        mean = added if reduces else merge(mean, added if closes else added._replace(loss=added.loss.clone()), may_fail)
         recorded += () if record is None else (record._replace(items=result.items),)
         window = Window(self._windows_closed, mean, size, result.loss, saved, recorded, basis)
+        del earlier, closing  # so that the update can have the memory of the window as it was
         self._passes.after_backward(window, self._health)
         if closes:
-            return self._close_window(window, result.aux, result.routine)
+            return self._close_window(window, result.aux, result.routine, reduces)
         return self._leave_open(window, result.aux)
 
     def _replay_call(self, batch: Batch, count: Count | None) -> StepOutput | None:
@@ -240,7 +246,7 @@ class TrainStep(Step):
             weight_among(latest, new, self._compilation.calls)
         return weight_among(first, new, self._compilation.calls)
 
-    def _close_window(self, window: Window, aux: Any, routine: bool) -> StepOutput:
+    def _close_window(self, window: Window, aux: Any, routine: bool, reduced: bool = False) -> StepOutput:
         recipe, passes, health = self._recipe, self._passes, self._health
         replay = partial(passes.replay, window, health, itertools.count(1))
         edited = recipe.grad_rule is not None
@@ -264,7 +270,7 @@ class TrainStep(Step):
         if recipe.grad_rule is not None:
             settings = (recipe.grad_rule, passes.owned.names, replay, recipe.policy.skip_nonfinite)
             rule = passes.user_code()(partial(apply_rule, *settings))
-        scale, reduce = grad_scale(health, recipe.policy), partial(passes.reduce, window)
+        scale, reduce = grad_scale(health, recipe.policy), None if reduced else partial(passes.reduce, window)
         outcome = close_window(window.mean, scale, update, reduce, rule, show if recipe.hooks.before_update else None)
         return self._finish(window.last_loss, aux, window.micro_batches, window.buffers_before, outcome)
 

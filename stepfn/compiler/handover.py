@@ -1,0 +1,84 @@
+"""Handing gradients out of a program as its backward pass makes them, so that the ranks can start to sum them."""
+
+import collections
+import contextlib
+import contextvars
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..parts.replicas import Receive
+from .programs import Program, Ready
+from .trace.opaque import define
+from .trace.tracing import memory_of
+
+Listener = Callable[[int, Tensor, Sequence[Any]], None]
+
+_listener = contextvars.ContextVar[Listener | None]("listener", default=None)
+# For each program, the places of the gradients that it returns in the very memory that it has handed over.
+_final = weakref.WeakKeyDictionary[Program, set[int]]()
+
+
+def _tell(grad: Tensor, place: int, totals: Sequence[Tensor | None], sizes: Sequence[Any]) -> None:
+    if (listener := _listener.get()) is not None:
+        listener(place, grad, [size if total is None else total.clone() for total, size in zip(totals, sizes)])
+
+
+# It is said to write to the gradient, so that nothing else in the graph shares that memory afterwards.
+_hand_over = define(
+    "hand_over", "(Tensor(a!) grad, int place, Tensor?[] totals, Scalar[] sizes) -> ()", _tell, fake=lambda *_: None
+)
+
+
+@contextlib.contextmanager
+def handing_over(params: dict[int, Tensor], divisors: Sequence[Any]) -> Iterator[dict[Tensor, Tensor]]:
+    """Around a traced backward pass. It gives the gradients of `params`, which are by their place among all."""
+    grads: dict[Tensor, Tensor] = {}
+    totals = [divisor.detach() if isinstance(divisor, Tensor) else None for divisor in divisors]
+    sizes = [0 if isinstance(divisor, Tensor) else divisor for divisor in divisors]
+
+    def arrived(place: int, grad: Tensor | None) -> None:
+        if grad is not None and not grad.is_sparse:
+            grads[params[place]] = own_copy(grad, params[place])
+            _hand_over(grads[params[place]], place, totals, sizes)
+
+    possible = not any(isinstance(size, torch.SymFloat) for size in sizes)
+    with contextlib.ExitStack() as hooks:
+        for place, param in params.items() if possible else ():
+            hooks.enter_context(param.register_hook(partial(arrived, place)))
+        yield grads
+
+
+def own_copy(grad: Tensor, param: Tensor) -> Tensor:
+    """Like `.grad`, it has memory of its own, laid out as its parameter is."""
+    return torch.empty_like(param).copy_(grad.detach())
+
+
+def run_handing_over(ready: Ready, params: list[Tensor], receive: Receive) -> Any:
+    """The first run only looks on: the compiler is free to hand over a temporary, and to use its memory again."""
+    final, handed = _final.get(ready.program), dict[int, Tensor]()
+
+    def listen(place: int, grad: Tensor, divisors: Sequence[Any]) -> None:
+        if final is None:
+            handed[place] = grad
+        elif place in final:
+            receive(params[place], grad, divisors)
+
+    token = _listener.set(listen)
+    try:
+        made = ready.run()
+    finally:
+        _listener.reset(token)
+    if final is None:
+        users = collections.Counter(map(memory_of, handed.values()))
+        alone = {place: grad for place, grad in handed.items() if users[memory_of(grad)] == 1}
+        _final[ready.program] = {place for place, grad in alone.items() if _is_same(grad, made.grads[place])}
+    return made
+
+
+def _is_same(first: Tensor, second: Tensor | None) -> bool:
+    return second is not None and first.is_set_to(second)
