@@ -10,7 +10,6 @@ from ...core import internals
 from ...core.trees import map_tensors
 from ...parts.backend import Backend
 from ..dynamo.frontend import CapturedGraph
-from ..dynamo.graphs import values_in
 from ..modules.halves import Halves, gradients
 from ..programs import raised
 from .rehearsal import Parked, Rehearsal
@@ -60,7 +59,7 @@ def module_fault(
     def as_written() -> Any:
         given: dict[int, Tensor] = {}
         copies = map_tensors(lambda x: given.setdefault(id(x), leaves.get(id(x), x)), arguments)
-        outputs = [value for value in values_in(python(*copies)) if isinstance(value, Tensor)]
+        outputs = python(*copies)
         sources = [given.get(id(value), value) for value in inputs]
         # Its gradients must not reach hooks, or the graph outside.
         trained = [value for value in sources if getattr(value, "requires_grad", False)]

@@ -2,6 +2,7 @@
 
 oneDNN rearranges a convolution's weights on every call. Late in a network they outweigh the images, and that takes
 longer than the arithmetic. Cutting the images into patches, for a matrix product, lets the weights stay as they are.
+Where patches do not overlap, as under a 1x1 kernel, that costs nothing and is always done.
 """
 
 import itertools
@@ -12,9 +13,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 from ..layouts import channels_last, is_channels_first
 from ..trace.opaque import define, twin
+from . import depthwise
 
 aten = torch.ops.aten
 
@@ -34,13 +37,20 @@ def convolve(product: Product, images: Tensor, weight: Tensor, bias: Tensor | No
         return _grey_op(images, weight, bias, *settings[:3]).contiguous() if grey else NotImplemented
     patches = _patches(images, weight, *settings[:2])
     rows = product(_as_matrix(patches), weight.flatten(1).t())
-    return _channels_first((rows if bias is None else rows + bias).unflatten(0, patches.shape[:3]))
+    return _laid_out((rows if bias is None else rows + bias).unflatten(0, patches.shape[:3]), images, weight)
 
 
 def convolve_backward(
     product: Product, grad: Tensor, images: Tensor, weight: Tensor, bias_size: Any, *settings: Any
 ) -> Any:
     stride, padding, *_, (of_images, of_weight, of_bias) = settings
+    if of_weight and depthwise.suits(images, weight, *settings[:-1]):
+        others = (*settings[:-1], [of_images, False, False])
+        backward = aten.convolution_backward.default
+        backward = twin(backward) if _is_narrow(images, weight, *settings) else backward
+        image_grad = backward(grad, images, weight, bias_size, *others)[0] if of_images else None
+        of_kernels = depthwise.weight_gradient(grad, images, weight, stride, padding)
+        return image_grad, of_kernels, grad.sum((0, 2, 3)) if of_bias else None
     if not _suits(images, weight, *settings[:-1]):
         if _is_narrow(images, weight, *settings):
             return twin(aten.convolution_backward.default)(grad, images, weight, bias_size, *settings)
@@ -52,7 +62,9 @@ def convolve_backward(
     image_grad = None
     if of_images:
         spread = product(rows, weight.flatten(1)).view(patches.shape)
-        image_grad = _channels_first(_overlay(spread, images.shape[2:], stride, padding))
+        is_pointwise = spread.shape[1:] == (*images.shape[2:], images.size(1), 1, 1) and not any(padding)
+        whole = spread.flatten(3) if is_pointwise else _overlay(spread, images.shape[2:], stride, padding)
+        image_grad = _laid_out(whole, images, weight)
     weight_grad = product(rows.t(), _as_matrix(patches)).view(weight.shape) if of_weight else None
     return image_grad, weight_grad, rows.sum(0) if of_bias else None
 
@@ -64,8 +76,10 @@ def _suits(images: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: 
         return False
     sides = zip(images.shape[2:], weight.shape[2:], stride, padding)
     positions = len(images) * math.prod((size + 2 * pad - kernel) // step + 1 for size, kernel, step, pad in sides)
-    dense = is_channels_first(images) and is_channels_first(weight) and weight.dtype == torch.float32
-    return dense and math.prod(weight.shape[2:]) <= LARGEST_KERNEL and 1 < positions <= len(weight)
+    dense = is_channels_first(images) and is_channels_first(weight)
+    tiles = tuple(weight.shape[2:]) == tuple(stride) and not any(padding)  # then no pixel is in two patches
+    is_late = math.prod(weight.shape[2:]) <= LARGEST_KERNEL and positions <= len(weight)
+    return weight.dtype == torch.float32 and positions > 1 and images.numel() > 0 and (tiles or (is_late and dense))
 
 
 def _is_narrow(images: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, *_: Any) -> bool:
@@ -86,8 +100,10 @@ def _as_matrix(patches: Tensor) -> Tensor:
     return patches.reshape(math.prod(patches.shape[:3]), -1)
 
 
-def _channels_first(images: Tensor) -> Tensor:
-    return images.permute(0, 3, 1, 2).contiguous()
+def _laid_out(pixels: Tensor, *arguments: Tensor) -> Tensor:
+    """As torch's result would be. `contiguous` would leave an image of one pixel looking channels-last."""
+    is_last = any(suggest_memory_format(argument) == torch.channels_last for argument in arguments)
+    return pixels.permute(0, 3, 1, 2).clone(memory_format=torch.channels_last if is_last else torch.contiguous_format)
 
 
 def _add_up(patches: Tensor, size: Sequence[int], stride: Sequence[int], padding: Sequence[int]) -> Tensor:

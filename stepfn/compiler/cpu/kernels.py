@@ -11,11 +11,11 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ...body.mean import at_least_float32
 from ..layouts import stored
-from ..trace.opaque import define, is_in_place, twin
+from ..trace.opaque import define
 from ..trace.stand_ins import typical
-from ..trace.tracing import Rewrite, Rewriting, in_backward
+from ..trace.tracing import Rewrite, Rewriting
+from .activations import silu_backward, tanh
 from .convolutions import convolve, convolve_backward
 
 aten = torch.ops.aten
@@ -25,13 +25,10 @@ SMALLEST_ONEDNN_PRODUCT = 2**21
 # Up to this many, a plain loop in the generated code is done before a library call would have started.
 LARGEST_INLINE_PRODUCT = 2**15
 VECTOR_LANES = 16
-# tanh's Taylor series in x², after its leading x.
-TANH_SERIES = (-1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925, 21844 / 6081075, -929569 / 638512875)
-# For each type, up to where the series is used and how many terms are then enough.
-TANH_NEAR_ZERO = {torch.float32: (0.5, 7), torch.bfloat16: (0.04, 1), torch.float16: (0.04, 1)}
+# With no more terms than this in each sum, a product is best done as part of the pass that reads it.
+THINNEST = 4
 # An image batch with more elements than this does not stay in a core's cache.
 CACHED_ELEMENTS = 2**17
-ADDING_AT_INDICES = (aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
 BATCH_NORM = (aten._native_batch_norm_legit.default, aten.native_batch_norm_backward.default)
 
 
@@ -70,6 +67,9 @@ def _matmul(left: Tensor, right: Tensor) -> Any:
     if left.dtype == torch.float32 and rows * inner * lanes <= LARGEST_INLINE_PRODUCT and _is_fixed(left, right):
         # Stored, or what makes an operand would be repeated for every row or column of the other.
         return (stored(left).unsqueeze(2) * stored(right).unsqueeze(0)).sum(1)
+    if left.dtype == torch.float32 and isinstance(left.size(1), int) and 0 < inner <= THINNEST:
+        left, right = stored(left), stored(right.contiguous())
+        return functools.reduce(torch.add, (left[:, at, None] * right[at] for at in range(inner))).contiguous()
     large = min(rows, inner, columns) > 1 and rows * inner * columns >= SMALLEST_ONEDNN_PRODUCT
     if left.dtype != torch.float32 or not large or not _prefers_onednn():
         return NotImplemented
@@ -93,21 +93,6 @@ def _choose(condition: Tensor, chosen: Tensor, other: Tensor) -> Any:
     """Generated code reads bools slowly, so a mask that becomes numbers, as attention's does, is stored as those."""
     numbers = condition.ndim and not (chosen.ndim or other.ndim)
     return stored(torch.where(condition, chosen, other)) if numbers else NotImplemented
-
-
-def _tanh(tensor: Tensor) -> Any:
-    """Half of the library's time. The form with `exp` would lose digits near 0."""
-    if tensor.dtype not in TANH_NEAR_ZERO:
-        return NotImplemented
-    limit, terms = TANH_NEAR_ZERO[tensor.dtype]
-    wide = tensor.float()
-    size, square = wide.abs(), wide * wide
-    series: Any = 0
-    for coefficient in reversed(TANH_SERIES[:terms]):
-        series = (series + coefficient) * square
-    far = 1 - 2 / ((2 * size).exp() + 1)
-    result = torch.where(size < limit, wide * (1 + series), torch.where(wide < 0, -far, far))
-    return stored(result.to(tensor.dtype))  # or backward would keep the `exp`, and repeat the rest
 
 
 def _safe_softmax(scores: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
@@ -144,42 +129,6 @@ class _ImageByImage(Rewrite):
         return (variances + (means - mean).square()).mean(0, keepdim=True), mean
 
 
-class Rows(Rewrite):
-    """Whole rows by a vector of indices, as in a graph net. torch's general indexing goes element by element."""
-
-    def __call__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        adds = op in ADDING_AT_INDICES and len(args) > 3 and args[3] and in_backward()
-        if not (adds or op is aten.index.Tensor) or kwargs or len(args[1]) != 1:
-            return NotImplemented
-        table, (indices,) = args[:2]
-        plain = table.dtype == torch.float32 and table.ndim == 2 and table.is_contiguous()
-        if not plain or indices is None or indices.ndim != 1 or indices.dtype != torch.int64:
-            return NotImplemented
-        rows = torch.where(indices < 0, indices + table.size(0), indices)  # what is out of range stays so
-        if not adds:
-            return twin(aten.index_select.default)(table, 0, rows)
-        result = twin(aten.index_add.default)(table, 0, rows, args[2].expand(rows.size(0), table.size(1)).contiguous())
-        return table.copy_(result) if is_in_place(op) else result
-
-
-class RecomputedSilu(Rewrite):
-    """A gated layer's backward pass needs silu(x). It finds the sigmoid of x anyway, so the result need not be kept."""
-
-    def __init__(self) -> None:
-        self._results: list[tuple[Tensor, Tensor]] = []  # each with its argument
-
-    def __call__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op is aten.silu.default:
-            self._results.append((op(*args), args[0].clone()))
-            return self._results[-1][0]
-        if op is aten.mul.Tensor and in_backward():
-            for result, argument in self._results:
-                if args[1] is result and not result._version:
-                    wide = at_least_float32(argument)
-                    return args[0] * (wide * wide.sigmoid()).to(result.dtype)
-        return NotImplemented
-
-
 def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
     dense = right if right.is_contiguous() or _is_transposed(right) else right.contiguous()
     product: Tensor = _onednn_linear(left.contiguous(), dense.t())
@@ -207,7 +156,8 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     aten.addmm.default: _matmul_with_bias,
     aten.convolution.default: partial(convolve, _product),
     aten.convolution_backward.default: partial(convolve_backward, _product),
-    aten.tanh.default: _tanh,
+    aten.tanh.default: tanh,
+    aten.silu_backward.default: silu_backward,
     aten._safe_softmax.default: _safe_softmax,
     **{op: partial(_batch_norm, op) for op in BATCH_NORM},
     aten.where.self: _choose,

@@ -9,21 +9,16 @@ from torch import nn
 from torch._dynamo.utils import proxy_args_kwargs
 from torch._dynamo.variables import TensorVariable, TorchInGraphFunctionVariable
 from torch._dynamo.variables.builder import wrap_fx_proxy
-from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 
 from ..patches import patched
 from ..trace.tracing import inner_gradients
-
-CHECKPOINTS = "one graph would keep the activations that checkpointing is meant to drop"
 
 
 @contextlib.contextmanager
 def recorded_derivatives() -> Iterator[None]:
     """Around a capture."""
     handlers: dict[Any, Any] = {**TorchInGraphFunctionVariable._get_handlers(), torch.autograd.grad: _gradients}
-    switch, checkpoint = TensorVariable.method_requires_grad_, CheckpointHigherOrderVariable.call_function
-
-    call_method = TensorVariable.call_method
+    switch, call_method = TensorVariable.method_requires_grad_, TensorVariable.call_method
 
     def requires_grad_(variable: Any, tx: Any, requires_grad: Any = True) -> Any:
         wanted = requires_grad is True or requires_grad.as_python_constant() is True
@@ -39,16 +34,10 @@ def recorded_derivatives() -> Iterator[None]:
             return requires_grad_(variable, tx, *args, **kwargs)
         return call_method(variable, tx, name, args, kwargs)
 
-    def refusing(*args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled():
-            raise NotImplementedError(CHECKPOINTS)
-        return checkpoint(*args, **kwargs)
-
     with (
         patched(TorchInGraphFunctionVariable, "_get_handlers", lambda: handlers),
         patched(TensorVariable, "call_method", with_method),
         patched(TensorVariable, "method_requires_grad_", requires_grad_),  # for `x.requires_grad = True`
-        patched(CheckpointHigherOrderVariable, "call_function", refusing),
     ):
         yield
 

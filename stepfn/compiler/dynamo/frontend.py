@@ -24,7 +24,9 @@ from ...core.errors import first_line
 from ...core.interrupts import holding
 from ..patches import patched, sparing_streams
 from ..trace.stand_ins import typical
-from .derivatives import CHECKPOINTS, recorded_derivatives
+from .checkpoints import CHECKPOINTS, recomputed_checkpoints, refuse_repeats
+from .derivatives import recorded_derivatives
+from .narrowing import narrow_to_what_is_read
 from .recurrent import RNN_LIMITS, as_single_nodes
 from .validation import deferred_checks, gather_checks
 
@@ -174,6 +176,7 @@ class Frontend:
                 stack.enter_context(as_single_nodes())
                 stack.enter_context(deferred_checks())
                 stack.enter_context(recorded_derivatives())
+                stack.enter_context(recomputed_checkpoints())
                 stack.enter_context(patched(AutogradFunctionVariable, "call_apply", _unless_transformed))
                 stack.enter_context(dynamo_config.patch({**SETTINGS, **_harmless_calls()}))
                 # torch logs a traceback when a shape is wrong. The eager run that follows raises the real one.
@@ -244,6 +247,8 @@ def _make_backend(call: _Call) -> Callable[..., Any]:
             _floats(module, marked_and_returned),
         )
         graph = CapturedGraph(copy, marked, outputs, others, examples, call.cause, source, *traits)
+        if not graph.pure:
+            refuse_repeats(module)
         call.refusal = call.objection(graph) if call.objection else None
         if call.refusal is not None:
             raise CaptureError(call.refusal)
@@ -315,6 +320,7 @@ def _with_marked_first(module: fx.GraphModule) -> tuple[fx.GraphModule, int, int
     graph.output((*marked, *outputs, *checks))
     marker.replace_all_uses_with(marked[0])
     graph.erase_node(marker)
+    narrow_to_what_is_read(graph)
     for node in graph.nodes:
         _fix_if_specialised(node)
         node.meta = {}  # it refers to the model

@@ -1,4 +1,4 @@
-"""nn.LSTM, nn.GRU and nn.RNN as one node each, which runs torch's own forward and backward.
+"""nn.LSTM, nn.GRU and nn.RNN as one node each: torch's own forward and backward, or `gru.py`.
 
 Traced through, they would unroll over time: slow to compile, slower to run, and tied to one length.
 """
@@ -14,6 +14,7 @@ from torch._dynamo import utils as dynamo_utils
 from ...core import internals
 from ..patches import patched
 from ..trace.opaque import define
+from .gru import TWICE, gru
 
 KINDS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 RNN_LIMITS = "an LSTM, GRU or RNN is captured only on the CPU, unpacked and without autocast"
@@ -39,6 +40,10 @@ def recur(kind: str, inputs: Tensor, *arguments: Any) -> Any:
     hidden, weights, biased, layers, dropout, training, bidirectional, batch_first = arguments
     if isinstance(biased, (list, tuple)) or not inputs.is_cpu or torch.is_autocast_enabled("cpu"):
         raise NotImplementedError(RNN_LIMITS)
+    if kind == "gru" and inputs.dtype in (torch.float32, torch.float64):
+        steps, rate = inputs.transpose(0, 1) if batch_first else inputs, dropout if training else 0.0
+        outputs, last = gru(steps, hidden, weights, biased, rate, 1 + bidirectional)
+        return outputs.transpose(0, 1) if batch_first else outputs, last
     hidden = list(hidden) if kind == "lstm" else [hidden]
     tensors = [inputs.transpose(0, 1) if batch_first else inputs, *hidden, *weights]
     differentiated = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
@@ -62,6 +67,8 @@ class _Recurrence(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError(TWICE)
         # The results are passed so that the compiler does not reuse their memory.
         return None, *_backward_op(context.handle, list(grads), list(context.saved_tensors))
 

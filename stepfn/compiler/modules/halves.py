@@ -16,6 +16,7 @@ from ..trace.cutting import is_view, subgraph, with_repeated
 from ..trace.opaque import define
 from ..trace.stand_ins import SPARSE, typical
 from ..trace.tracing import PRIVATE, Call, Effects, Rewrite, Trace, memory_of, trace
+from .tails import Tied
 
 # Forward passes their results on, so that no tensor is kept for its size alone.
 MEASURES = (torch.ops.aten.sym_size.int, torch.ops.aten.sym_stride.int, torch.ops.aten.sym_numel.default)
@@ -53,8 +54,14 @@ class _Joint(Rewrite):
         self.firsts = [first.setdefault(id(x), at) if isinstance(x, Tensor) else None for at, x in enumerate(outputs)]
         self.differentiable = [at for at, first in enumerate(self.firsts) if at == first and outputs[at].requires_grad]
         marked = [at for at in self.differentiable if at < self._graph.marked]
-        _refuse_ties([outputs[at] for at, first in enumerate(self.firsts) if at == first], inputs)
-        self.roots = marked if self._wanted is None else list(self._wanted)
+        _refuse_views([outputs[at] for at, first in enumerate(self.firsts) if at == first], inputs)
+        behind = {
+            earlier
+            for node in history([outputs[at] for at in self.differentiable])
+            for earlier, _ in node.next_functions
+        }
+        self.sources = [at for at in self.differentiable if outputs[at].grad_fn in behind - {None}]
+        self.roots = [] if self.sources else marked if self._wanted is None else list(self._wanted)
         results = handed_out(outputs, inputs)
         if self.roots:
             with _DisableAutocast():
@@ -67,15 +74,12 @@ class _Joint(Rewrite):
         return results
 
 
-def _refuse_ties(outputs: list[Tensor], inputs: list[Any]) -> None:
-    """A program's outputs are separate, and side by side in autograd's graph. The loss could tell the difference."""
+def _refuse_views(outputs: list[Tensor], inputs: list[Any]) -> None:
+    """A program's outputs are separate. The loss could tell the difference."""
     memories = [memory_of(output) for output in outputs]
     given = {memory_of(value) for value in inputs if isinstance(value, Tensor)}
     if len(set(memories) - given) < len(memories):
         raise NotImplementedError("an output is a view of an argument or of another output")
-    behind = {earlier for node in history(outputs) for earlier, _ in node.next_functions}
-    if any(output.grad_fn is not None and output.grad_fn in behind for output in outputs):
-        raise NotImplementedError("an output is made from another, whose hooks would miss that part of its gradient")
 
 
 def _like(tensor: Tensor) -> Tensor:
@@ -99,6 +103,8 @@ def compile_halves(compiler: GraphCompiler, graph: CapturedGraph, inputs: Sequen
     traced = trace(Call(joint.body, ()), inputs, graph.examples, [], (*compiler.rewrites(), joint))
     if any(inputs[at].requires_grad for at in traced.effects.changed):
         raise NotImplementedError("it edits an argument that has a gradient")
+    if joint.sources:
+        raise Tied(joint.sources, traced.effects.changed)
     with _DisableAutocast():
         modules, saved = _split(traced.module, len(joint.reached))
         pending = [compiler.compile(module, _examples(module), []) for module in modules]
@@ -114,6 +120,7 @@ def _split(joint: fx.GraphModule, grads: int) -> tuple[list[fx.GraphModule], lis
     arguments, arriving = list(joint.graph.find_nodes(op="placeholder")), [x for x in nodes if x.target is _arriving]
     start = nodes.index(arriving[0]) if grads else len(nodes)
     early, late = nodes[len(arguments) : start], [node for node in nodes[start:] if node not in arriving]
+    late = _without_unused_views(late)
     measures = {node for node in nodes if node.target in MEASURES and node.args[0] in {*arguments, *early}}
     early, late = early + [node for node in late if node in measures], [node for node in late if node not in measures]
     repeated = {node for node in early if node.op == "get_attr" or is_view(node) or not _holds_tensors(node)} - measures
@@ -133,6 +140,15 @@ def _split(joint: fx.GraphModule, grads: int) -> tuple[list[fx.GraphModule], lis
     places = {node: at for at, node in enumerate(arguments)}
     places |= {node: len(arguments) + len(own) + at for at, node in enumerate(made)}
     return modules, [places[node] for node in kept] if grads else []
+
+
+def _without_unused_views(nodes: list[fx.Node]) -> list[fx.Node]:
+    """Autograd unpacks all that it has saved, though a rewrite may not read it."""
+    unused: set[fx.Node] = set()
+    for node in reversed(nodes):
+        if is_view(node) and node.users.keys() <= unused:
+            unused.add(node)
+    return [node for node in nodes if node not in unused]
 
 
 def _holds_tensors(node: fx.Node) -> bool:

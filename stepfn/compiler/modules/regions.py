@@ -27,6 +27,7 @@ from ..programs import compiling
 from ..trace.tracing import in_backward
 from .calls import ModuleCall
 from .halves import Halves, compile_halves
+from .tails import Cut, Tied, cut_at
 
 # With fewer operations, a graph gains less than its call costs.
 FEWEST_OPERATIONS = 3
@@ -61,6 +62,7 @@ class Regions:
         self._forwards: dict[int, Any] = {}
         self._variants: dict[tuple[CapturedGraph, Any], list[_Variant]] = {}
         self._roots: dict[CapturedGraph, tuple[int, ...]] = {}  # where the first guess was wrong
+        self._cuts: dict[CapturedGraph, Cut] = {}  # by the whole graph, and by its head
         # Of the call in progress. A checkpoint's second pass must take the route of its first.
         self._chosen: dict[Hashable, Halves | None] = {}
         self._failing: set[_Region] = set()
@@ -141,6 +143,19 @@ class Regions:
         return objection(module, graph)
 
     def _execute(self, region: _Region, arguments: Any, graph: CapturedGraph, inputs: Sequence[Any]) -> Sequence[Any]:
+        if graph not in self._cuts:
+            try:
+                return self._run(region, arguments, graph, inputs)
+            except Tied as tied:
+                if (cut := cut_at(graph, tied)) is None:
+                    logger.debug("%s is not compiled: %s", type(arguments[0]).__name__, tied)
+                    self._failing.add(region)
+                    raise _Leave from None
+                self._cuts[graph] = self._cuts[cut.head] = cut
+        cut = self._cuts[graph]
+        return cut.tail.forward(*inputs, *self._run(region, arguments, cut.head, inputs))  # type: ignore[no-any-return]
+
+    def _run(self, region: _Region, arguments: Any, graph: CapturedGraph, inputs: Sequence[Any]) -> Sequence[Any]:
         module, key = arguments[0], (graph, *[value for value in inputs if type(value) is int])
         if key not in self._chosen:
             self._chosen[key] = self._proven(region, module, arguments, graph, inputs, self._roots.get(graph))
@@ -173,7 +188,8 @@ class Regions:
         with self._apart():
             if variant is None and (halves := self._compile(f"the module {name}", graph, inputs, roots)):
                 variants.append(variant := _Variant(halves))
-            fault = variant and module_fault(graph, variant.halves, inputs, _python, arguments, self._backend)
+            python = partial(_python, self._cuts.get(graph))
+            fault = variant and module_fault(graph, variant.halves, inputs, python, arguments, self._backend)
         if variant is None or fault:
             self._failing.add(region)
             if fault:
@@ -187,8 +203,12 @@ class Regions:
         for compiler in self._compilers.in_order(self._planner.plan.tuned):
             try:
                 with compiling(self._planner.report, part, graph.cause):
-                    return compile_halves(compiler, graph, inputs, roots)
+                    halves = compile_halves(compiler, graph, inputs, roots)
+                tail_edits = graph in self._cuts and self._cuts[graph].changed != halves.effects.changed
+                return None if tail_edits else halves  # the check could not undo that
             except Exception as error:
+                if isinstance(error, Tied) and graph not in self._cuts:
+                    raise
                 logger.debug("Compiling %s failed: %s", part, first_line(error), exc_info=True)
         return None
 
@@ -222,8 +242,9 @@ def _sized(module: nn.Module) -> Iterator[tuple[str, Any]]:
     return ((name, None if nn.parameter.is_lazy(param) else param) for name, param in module.named_parameters())
 
 
-def _python(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return type(module).forward(module, *args, **kwargs)
+def _python(cut: Cut | None, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    outputs = [value for value in values_in(type(module).forward(module, *args, **kwargs)) if isinstance(value, Tensor)]
+    return outputs if cut is None else [outputs[at] for at in cut.places]
 
 
 def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -61,7 +61,7 @@ class Effects(NamedTuple):
     on_host: str | None = None  # an operation that a CUDA graph would not repeat
 
 
-class _Observer(Rewrite):
+class Observer(Rewrite):
     """Versions would miss writes through `.data`, and batch norm's."""
 
     def __init__(self) -> None:
@@ -105,7 +105,7 @@ def trace(
     fake_state: Any = optree.tree_map(lambda tensor: fake_of[id(tensor)], call.state)  # type: ignore[arg-type]
     used = [index for index, fake in enumerate(fakes) if fake is not None]
     layouts: list[Any] = []
-    observer = _Observer()
+    observer = Observer()
 
     def flat(*_: Any) -> list[Any]:
         scalars = Scalars(stand_ins.integers)
