@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import statistics
 import time
 from typing import Callable, Tuple
@@ -94,6 +95,7 @@ def compare_speed(step: Callable[..., object], data: list[Data]) -> tuple[float,
 
 
 def main() -> None:
+    logging.basicConfig(format="%(message)s")  # without a handler to redirect, tqdm lets messages run into its bar
     torch.manual_seed(0)
     training, validation, (x, y) = load_splits()
     model, optimizer = make_model()
