@@ -122,8 +122,12 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
-def interpreted_graphs(request, monkeypatch):
+def interpreted_graphs(request):
     """Capture, guard and trace as usual, but run the traced graph on torch's eager kernels."""
-    if not CAN_COMPILE or request.config.getoption("--all-kernels") or request.node.get_closest_marker("kernels"):
-        return
-    monkeypatch.setattr("stepfn.compiler.inductor.Inductor.compile", interpret)
+    with pytest.MonkeyPatch.context() as patch:
+        generates = request.config.getoption("--all-kernels") or request.node.get_closest_marker("kernels")
+        if CAN_COMPILE and not generates:
+            patch.setattr("stepfn.compiler.inductor.Inductor.compile", interpret)
+        if CAN_COMPILE and "monkeypatch" in request.fixturenames:  # a saved program would hide a fault, or spread it
+            patch.setattr("stepfn.compiler.saved._path", lambda *_: None)
+        yield

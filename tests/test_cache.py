@@ -1,27 +1,155 @@
-"""A damaged compile cache heals. Each run is a process of its own, since the fault can kill it."""
+"""What is kept on disk serves only equal programs, and heals if it is damaged."""
 
+import contextlib
 import os
 import subprocess
 import sys
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from .harness import Twins, adamw, batch, batches, compiles, cross_entropy, deep_mlp, seed
 
 SCRIPT = """
 import os, pathlib, shutil, sys, torch, stepfn
+from torch._dynamo.utils import counters
 
-for width in sys.argv[1:]:
+def loss_fn(model, x):
+    return model(x).exp().mean()
+
+for width in sys.argv[2:]:
     if width == "empty":
         for folder in pathlib.Path(os.environ["TMPDIR"]).glob("torchinductor*"):
             shutil.rmtree(folder)
         continue
-    model, x = torch.nn.Linear(4, int(width)), torch.ones(3, 4)
-    step = stepfn.make_eval_step(model, loss_fn=lambda model, x: model(x).exp().mean(), compile=True)
-    torch.testing.assert_close(step(x).loss, model(x).exp().mean())
+    model, x = torch.nn.Embedding(4, int(width)), torch.arange(3)  # tracing it defines an operation
+    step = stepfn.make_eval_step(model, loss_fn=loss_fn, compile=True)
+    torch.testing.assert_close(step(x).loss, loss_fn(model, x))
     assert "Not compiled" not in step.explain(), step.explain()
+assert bool(counters["inductor"]) == (sys.argv[1] == "traces"), counters
 """
 
 
-def test_an_emptied_cache_and_a_truncated_library_heal(cpu, tmp_path):
+def test_an_emptied_cache_and_truncated_files_heal_and_a_later_process_traces_nothing(cpu, tmp_path):
+    """Each run is a process of its own, since the fault can kill it."""
     environment = {**os.environ, "TMPDIR": str(tmp_path), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "torchinductor")}
-    subprocess.run([sys.executable, "-c", SCRIPT, "5", "empty", "7"], env=environment, check=True)
-    (library,) = tmp_path.glob("*/*/*.main.so")
-    os.truncate(library, library.stat().st_size // 4)
-    subprocess.run([sys.executable, "-c", SCRIPT, "7"], env=environment, check=True)
+    subprocess.run([sys.executable, "-c", SCRIPT, "traces", "5", "empty", "7"], env=environment, check=True)
+    (library,), (source,) = tmp_path.glob("*/*/*.main.so"), tmp_path.glob("*/*/*.py")
+    for path in (library, source):
+        os.truncate(path, path.stat().st_size // 4)
+    subprocess.run([sys.executable, "-c", SCRIPT, "loads", "7"], env=environment, check=True)
+
+
+@pytest.fixture
+def saved(cpu, tmp_path):
+    """The folder of saved programs, empty. Inductor's own files stay where they are, to save time."""
+    with mock.patch("stepfn.compiler.saved.cache_dir", return_value=tmp_path):
+        yield Path(tmp_path, "stepfn")
+
+
+def traces_in(twins, data):
+    from torch._dynamo.utils import counters
+
+    counters["inductor"].clear()
+    twins.train(data)
+    assert "check found" not in twins.step.explain()
+    return sum(counters["inductor"][f"fxgraph_cache_{outcome}"] for outcome in ("hit", "miss", "bypass"))
+
+
+def by_rows(model, x, y):
+    loss = cross_entropy(model, x, y)
+    return loss * torch.tensor([2.0, 0.5] * 8).mean() if len(x) % 2 else loss
+
+
+def with_a_break(model, x, y):
+    loss = cross_entropy(model, x, y)
+    return loss if loss > 0 else -loss
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("options", "sizes"),
+    [
+        ({"loss_fn": by_rows}, [8, 8, 8, 3, 5, 7, 3, 5, 9]),
+        ({"model": deep_mlp, "optimizer": adamw, "loss_fn": with_a_break}, [8] * 5),
+    ],
+    ids=["varying sizes and a constant", "modules and the update's kernel"],
+)
+def test_saved_programs_train_as_the_hand_loop_does_and_damaged_ones_are_replaced(cpu, saved, options, sizes):
+    def run():
+        seed(0)
+        twins = Twins(cpu, steps_down=True, **options)
+        return traces_in(twins, list(map(batch, sizes))), len(compiles(twins.step))
+
+    traces, programs = run()
+    assert traces >= programs >= 2
+    assert run() == (0, programs)
+    for path in saved.iterdir():
+        path.write_bytes(path.read_bytes().replace(b"empty_strided_cpu(", b"empty_strided_cpv("))
+    assert run()[0] > 0
+    assert run() == (0, programs)
+
+
+class Scaled(nn.Module):
+    def __init__(self, scale=2.0, rows=3):
+        super().__init__()
+        self.linear, self.scale = nn.Linear(5, rows), scale
+
+    def forward(self, x):
+        return F.softsign(self.linear(x)) * self.scale
+
+
+@contextlib.contextmanager
+def threads(count):
+    torch.set_num_threads(count)
+    yield
+    torch.set_num_threads(1)
+
+
+def keys_of(cpu, around=contextlib.nullcontext, model=Scaled, **options):
+    """The programs are interpreted, and their keys are taken on the way."""
+    from stepfn.compiler.keys import Unnamed, key_of
+
+    keys = []
+
+    def note(compiler, ingredients, values):
+        with contextlib.suppress(Unnamed):
+            keys.append(key_of(ingredients, values))
+
+    with mock.patch("stepfn.compiler.saved._path", note), around():
+        twins = Twins(cpu, model, **options)
+        twins.train(batches(3))
+    assert compiles(twins.step)
+    return keys
+
+
+def test_what_changes_a_program_changes_its_key(cpu):
+    changes = [
+        {},
+        {"model": partial(Scaled, scale=3.0)},
+        {"model": partial(Scaled, rows=4)},
+        {"loss_fn": lambda model, x, y: F.cross_entropy(model(x), y, label_smoothing=0.1)},
+        {"optimizer": lambda model: torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, nesterov=True)},
+        {"clip_norm": 1.0},
+        {"around": partial(threads, 2)},
+        {"around": partial(torch._inductor.config.patch, {"cpp.simdlen": 128})},
+    ]
+    keys = [key for change in changes for key in keys_of(cpu, **change)]
+    assert len(set(keys)) == len(keys) == len(changes)
+    assert keys_of(cpu, optimizer=lambda model: torch.optim.SGD(model.parameters(), lr=0.2, momentum=0.5)) == keys[:1]
+
+
+def test_what_may_run_a_users_code_is_not_saved(cpu):
+    @torch.compiler.allow_in_graph
+    def hidden(scores):
+        return scores * 2
+
+    assert not keys_of(cpu, loss_fn=lambda model, x, y: F.cross_entropy(hidden(model(x)), y))
+    module = sys.modules[torch.optim.SGD.__module__]
+    update = module._single_tensor_sgd
+    assert not keys_of(cpu, partial(mock.patch.object, module, update.__name__, lambda *a, **k: update(*a, **k)))

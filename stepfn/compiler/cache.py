@@ -4,6 +4,7 @@ import contextlib
 import functools
 import struct
 from pathlib import Path
+from typing import Any
 
 from torch._inductor import codecache
 from torch._inductor.runtime.cache_dir_utils import cache_dir
@@ -25,6 +26,14 @@ def forget_files() -> None:
     codecache._precompile_header.cache_clear()
     codecache.CppPythonBindingsCodeCache.cache.clear()
     codecache.PyCodeCache.cache_clear()
+
+
+def load_source(source: str, constants: dict[str, Any]) -> Any:
+    """The function that generated Python defines. Inductor takes any file of the right name for this text."""
+    key, path = codecache.PyCodeCache.write(source)
+    if Path(path).read_bytes() != source.encode():
+        codecache.write_atomic(path, source.encode())
+    return codecache.PyCodeCache.load_by_key_path(key, path, attrs=constants).call
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from ..body.norms import norm_of
 from ..core.trees import map_leaves
 from ..parts.backend import Compiled, GraphCompiler, Pending
 from .bodies import UpdateState
+from .saved import saved_or_built
 from .trace.tracing import Call, trace
 
 SAMPLED = 2**12
@@ -37,19 +38,24 @@ def start_kernel(
     """`body` of the tensors and then the length, compiled with those at `vectors` as vectors of any one length."""
     length = max(length, 2)  # 0 or 1 would become a constant
     values: list[Any] = [item.new_empty(length) if at in vectors else item.detach() for at, item in enumerate(tensors)]
-    values, examples = [*values, length], [*values, length]
-    if vectors:
-        vector = FakeTensorMode(shape_env=ShapeEnv()).from_tensor(values[vectors[0]], static_shapes=False)
-        examples = [vector if at in vectors else item for at, item in enumerate(values[:-1])] + [vector.shape[0]]
-    with torch.no_grad():
-        traced = trace(Call(body, ()), values, examples, [], compiler.rewrites())
-    pending = compiler.compile(traced.module, traced.arguments, values)
+    values.append(length)
+
+    def build() -> tuple[Any, list[Pending]]:
+        examples = values
+        if vectors:
+            vector = FakeTensorMode(shape_env=ShapeEnv()).from_tensor(values[vectors[0]], static_shapes=False)
+            examples = [vector if at in vectors else item for at, item in enumerate(values[:-1])] + [vector.shape[0]]
+        with torch.no_grad():
+            traced = trace(Call(body, ()), values, examples, [], compiler.rewrites())
+        pending = compiler.compile(traced.module, traced.arguments, values)
+        return traced.assemble if traced.module.graph.output_node().args[0] else None, [pending]
+
+    assemble, (pending,) = saved_or_built(compiler, (body, list(vectors)), values, build)
 
     def with_results(kernel: Compiled) -> Compiled:
-        return lambda values: traced.assemble(list(kernel(list(values))), values)
+        return lambda values: assemble(list(kernel(list(values))), values)
 
-    returns = bool(traced.module.graph.output_node().args[0])
-    return functools.cache(lambda: with_results(pending()) if returns else pending())
+    return functools.cache(lambda: with_results(pending()) if assemble else pending())
 
 
 def for_any_shape(pending: Pending, tensors: Sequence[Tensor], vectors: Sequence[int]) -> Pending:

@@ -12,11 +12,12 @@ from torch._C._dynamo.guards import TensorGuards
 
 from ..core.errors import first_line
 from ..core.interrupts import holding
-from ..parts.backend import Compiled, Compilers, GraphCompiler
+from ..parts.backend import Compiled, Compilers, GraphCompiler, Pending
 from ..parts.plan import TUNING, UPDATE, WHOLE_STEP, Planner
 from ..parts.report import Report, logger
 from .patches import sparing_streams
-from .trace.tracing import Call, Effects, NotYet, Trace, memory_of, trace
+from .saved import saved_or_built
+from .trace.tracing import Call, Effects, NotYet, Wiring, memory_of, trace
 
 MOST_PROGRAMS = 8
 MOST_KEPT = 64  # a per-tensor update has a cheap variant for every set of gradients
@@ -132,14 +133,20 @@ class Programs:
         self._attempts += 1
         again = part in self._parts_compiled
         cause = "the optimizer, the sizes or the set of gradients changed" if again else self._cause
-        with compiling(self._planner.report, part, cause):
+        values = [*inputs, *state]
+
+        def build() -> tuple[Wiring, list[Pending]]:
             traced = trace(call, inputs, self._examples, state, compiler.rewrites())
             if part == WHOLE_STEP and max(traced.effects.edited, default=-1) >= len(inputs):
                 raise NotYet("the loss edits a weight, which the check could not tell from the update")
-            values = [*inputs, *state]
-            compiled = compiler.compile(traced.module, traced.arguments, [values[index] for index in traced.used])()
+            pending = compiler.compile(traced.module, traced.arguments, [values[index] for index in traced.used])
+            return traced.wiring(), [pending]
+
+        with compiling(self._planner.report, part, cause):
+            wiring, (pending,) = saved_or_built(compiler, (part, call, self._examples, len(inputs)), values, build)
+            compiled = pending()
         self._parts_compiled.add(part)
-        return Program(_bind(traced, compiled), traced.size_guard(), traced.effects)
+        return Program(_bind(wiring, compiled), wiring.sizes_fit, wiring.effects)
 
 
 @contextlib.contextmanager
@@ -155,8 +162,8 @@ def raised(error: Exception) -> str:
     return f"its generated code raised {type(error).__name__}: {first_line(error)}"
 
 
-def _bind(traced: Trace, compiled: Compiled) -> Run:
-    used, written, assemble = traced.used, traced.written, traced.assemble
+def _bind(wiring: Wiring, compiled: Compiled) -> Run:
+    used, written, assemble = wiring.used, wiring.written, wiring.assemble
     shared: list[int] | None = None
 
     def run(values: list[Any], call: Callable[[], Call]) -> Any:

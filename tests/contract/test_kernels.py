@@ -326,9 +326,10 @@ def test_a_failed_build_steps_down_and_a_later_step_builds_again(cpu):
 
 
 @pytest.mark.kernels
-def test_an_equal_step_finds_its_code_in_the_cache(cpu):
+def test_an_equal_step_that_is_traced_again_finds_its_code_in_inductors_cache(cpu, monkeypatch):
     from torch._dynamo.utils import counters
 
+    monkeypatch.setattr("stepfn.compiler.saved._path", lambda *_: None)
     Twins(cpu).train(batches(3))
     hits = counters["inductor"]["fxgraph_cache_hit"]
     Twins(cpu).train(batches(3))

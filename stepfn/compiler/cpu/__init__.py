@@ -1,6 +1,7 @@
 """Optional speed on the CPU. If any of it cannot be imported, or raises, the step compiles without all of it."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -59,8 +60,10 @@ class TunedInductor(Inductor):
         if has_onednn():
             use_channels_last(functional.graph)
             functional.recompile()
-        with bundled_kernels():
-            return super()._generate(functional, *args, **kwargs)
+        return super()._generate(functional, *args, **kwargs)
+
+    def _building(self) -> AbstractContextManager[Any]:
+        return bundled_kernels()
 
     def _built(self, code: Compiled, private: Collection[int], straight: bool) -> Compiled:
         wait_for_kernels(code)

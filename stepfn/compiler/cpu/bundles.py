@@ -26,6 +26,7 @@ INCLUDE = re.compile(r"^[ \t]*#include <.+>$", re.MULTILINE)
 FLAGS = ("-fno-tree-slp-vectorize",)
 
 _wait = AsyncCompile.wait
+_reading_headers = threading.Lock()
 
 
 class _Unbuilt(NamedTuple):
@@ -100,7 +101,13 @@ def _joined(sources: list[str]) -> str:
 
 
 def _build(file: str) -> Any:
-    return CppPythonBindingsCodeCache.load(file, extra_flags=FLAGS)
+    return _ready_to_build(file)()
+
+
+def _ready_to_build(file: str) -> Any:
+    """The first to come precompiles the headers. Side by side, each would run the preprocessor on them."""
+    with _reading_headers:
+        return CppPythonBindingsCodeCache.load_async(file, extra_flags=FLAGS)
 
 
 def _module_name(index: int) -> str:
@@ -137,5 +144,4 @@ def _prepare() -> None:
         for trial in _in_background(bool, [isa for isa in supported_vec_isa_list if flags >= set(str(isa).split())]):
             trial.result()
         valid_vec_isa_list()
-        # This only precompiles the headers.
-        _in_background(functools.partial(CppPythonBindingsCodeCache.load_async, extra_flags=FLAGS), [""])
+        _in_background(_ready_to_build, [""])

@@ -46,7 +46,8 @@ def _start(compiler: GraphCompiler, piece: Piece) -> Pending:
     tensors = [
         torch.empty_strided(item.shape, item.stride(), dtype=item.dtype, device=item.device) for item in examples
     ]
-    pending = start_kernel(compiler, lambda inputs: piece.module(*inputs[:-1]), tensors, vectors, _length(piece))
+    module = piece.module  # a kernel is saved only if all that its body holds has a name in `keys.py`
+    pending = start_kernel(compiler, lambda inputs: module(*inputs[:-1]), tensors, vectors, _length(piece))
     return for_any_shape(pending, tensors, vectors)
 
 

@@ -1,6 +1,7 @@
 """A captured module as two programs, forward and backward, between which the user's Python runs."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -8,14 +9,15 @@ from torch import Tensor, fx
 from torch._C import _DisableAutocast, _increment_version
 
 from ...core.gradients import history
-from ...parts.backend import Compiled, GraphCompiler
+from ...parts.backend import Compiled, GraphCompiler, Pending
 from ..bodies import handed_out
 from ..dynamo.frontend import CapturedGraph
 from ..programs import sharing_memory
+from ..saved import saved_or_built
 from ..trace.cutting import is_view, subgraph, with_repeated
 from ..trace.opaque import define
 from ..trace.stand_ins import SPARSE, typical
-from ..trace.tracing import PRIVATE, Call, Effects, Rewrite, Trace, memory_of, trace
+from ..trace.tracing import PRIVATE, Call, Effects, Rewrite, Wiring, memory_of, trace
 from .tails import Tied
 
 # Forward passes their results on, so that no tensor is kept for its size alone.
@@ -99,6 +101,17 @@ def gradients(roots: list[Tensor], inputs: Sequence[Any], arriving: Sequence[Any
 
 def compile_halves(compiler: GraphCompiler, graph: CapturedGraph, inputs: Sequence[Any], roots: Any) -> Halves:
     """`roots` are the outputs that get a gradient; `None` asks for a guess."""
+    start = partial(_start_halves, compiler, graph, inputs, roots)
+    (wiring, saved, known), pending = saved_or_built(compiler, (_start_halves, graph, roots), inputs, start)
+    with _DisableAutocast():
+        forward, *backward = (wait() for wait in pending)
+    run = _returning_own(backward[0]) if backward else lambda _: ()
+    return Halves(_bound(wiring, forward, saved), run, *known, wiring.effects, wiring.sizes_fit)
+
+
+def _start_halves(
+    compiler: GraphCompiler, graph: CapturedGraph, inputs: Sequence[Any], roots: Any
+) -> tuple[tuple[Wiring, list[int], tuple[list[int | None], list[int], list[int], list[int]]], list[Pending]]:
     joint = _Joint(graph, roots)
     traced = trace(Call(joint.body, ()), inputs, graph.examples, [], (*compiler.rewrites(), joint))
     if any(inputs[at].requires_grad for at in traced.effects.changed):
@@ -108,10 +121,7 @@ def compile_halves(compiler: GraphCompiler, graph: CapturedGraph, inputs: Sequen
     with _DisableAutocast():
         modules, saved = _split(traced.module, len(joint.reached))
         pending = [compiler.compile(module, _examples(module), []) for module in modules]
-        forward, *backward = (wait() for wait in pending)
-    known = joint.firsts, joint.differentiable, joint.roots, joint.reached
-    run = _returning_own(backward[0]) if backward else lambda _: ()
-    return Halves(_bound(traced, forward, saved), run, *known, traced.effects, traced.size_guard())
+    return (traced.wiring(), saved, (joint.firsts, joint.differentiable, joint.roots, joint.reached)), pending
 
 
 def _split(joint: fx.GraphModule, grads: int) -> tuple[list[fx.GraphModule], list[int]]:
@@ -165,22 +175,22 @@ def _apart(fake: Any) -> Tensor:
         return torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)
 
 
-def _bound(traced: Trace, forward: Compiled, saved: list[int]) -> Callable[[list[Any]], tuple[list[Any], list[Any]]]:
+def _bound(wiring: Wiring, forward: Compiled, saved: list[int]) -> Callable[[list[Any]], tuple[list[Any], list[Any]]]:
     shared: list[int] | None = None
 
     def run(inputs: list[Any]) -> tuple[list[Any], list[Any]]:
         nonlocal shared
         with _DisableAutocast():
             results = list(forward(list(inputs)))
-        if traced.written:
-            _increment_version([inputs[at] for at in traced.written])
+        if wiring.written:
+            _increment_version([inputs[at] for at in wiring.written])
         if shared is None:  # the caller may edit an argument or an output in place, and the compiler drops copies
             shared = sharing_memory(results, inputs)
         for at in shared:
             results[at] = results[at].clone()
         values = [*inputs, *results]
         kept = [values[at] for at in saved]
-        return traced.assemble(results, inputs), kept
+        return wiring.assemble(results, inputs), kept
 
     return run
 

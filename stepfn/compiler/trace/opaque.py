@@ -1,6 +1,7 @@
 """Operations that the compiler cannot look into, such as twins of torch's, for which it calls torch's own kernel."""
 
 import functools
+import operator
 import re
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,8 @@ from torch import Tensor
 _library = torch.library.Library("stepfn", "FRAGMENT")
 # Generated code calls these in place of `torch.ops.stepfn`, which saves a trip through the dispatcher.
 DIRECT: dict[str, Callable[..., Any]] = {}
+# By name, what `define_twin` needs to make each one in another process.
+TWINS: dict[str, tuple[str, bool, bool]] = {}
 
 
 def define(name: str, signature: str, function: Callable[..., Any], *tags: Any, fake: Any = None) -> Any:
@@ -37,6 +40,10 @@ def twin(op: Any, random: bool = False, dense: bool = False) -> Any:
     return _twin(op, random, dense)  # the cache would tell a default from the same value spelled out
 
 
+def define_twin(name: str, random: bool, dense: bool) -> None:
+    twin(operator.attrgetter(name)(torch.ops), random, dense)
+
+
 @functools.cache
 def _twin(op: Any, random: bool, dense: bool) -> Any:
     fresh = (torch.empty_like if random else Tensor.clone) if is_in_place(op) else lambda first: first
@@ -48,4 +55,6 @@ def _twin(op: Any, random: bool, dense: bool) -> Any:
     signature = re.sub(r"\(\w!\)", "", str(op._schema).partition("(")[2])
     signature = re.sub(r"\bfrom\b", "start", signature)  # Inductor makes a Python signature of it
     start, tags = ("(Tensor? after, ", [torch.Tag.nondeterministic_seeded]) if random else ("(", [])
-    return define(str(op).replace(".", "_") + "_dense" * dense, start + signature, run, *tags)
+    name = str(op).replace(".", "_") + "_dense" * dense
+    TWINS[name] = str(op), random, dense
+    return define(name, start + signature, run, *tags)

@@ -4,6 +4,7 @@ Dynamo's own stand-ins cannot be reused: its guards are final once the loss is c
 may assume more about the sizes.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch._dynamo.source import LocalSource
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import DimDynamic, free_symbols
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, free_symbols
 
 SPARSE = "sparse tensors and sparse gradients cannot be traced"
 
@@ -47,11 +48,7 @@ class StandIns:
     def size_guard(self) -> Callable[[Sequence[Any]], bool] | None:
         """A test of the loss graph's inputs against all that has been assumed about the varying integers."""
         source = self._env.produce_guards_expression(self.integers, ignore_static=False) if self.integers else None
-        if not source:
-            return None
-        code: Any = compile(source, "<size guard>", "eval")
-        positions, evaluate = list(self._varying), self._env.evaluate_guards_expression
-        return lambda inputs: evaluate(code, [inputs[index] for index in positions])
+        return functools.partial(_holds, source, list(self._varying)) if source else None
 
     def _integer(self, value: int, example: Any, sizes: Any) -> Any:
         if not isinstance(example, torch.SymInt) or not example.node.expr.is_Symbol:
@@ -67,6 +64,16 @@ class StandIns:
         if not isinstance(example, torch.SymInt):
             return value
         return self._env.create_symintnode(example.node.expr.xreplace(self._symbols), hint=value)
+
+
+def _holds(guard: str, positions: list[int], inputs: Sequence[Any]) -> bool:
+    integers = {f"t{number}": inputs[index] for number, index in enumerate(positions)}
+    return bool(eval(_compiled(guard), SYMPY_INTERP, {"L": integers}))
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(guard: str) -> Any:
+    return compile(guard, "<size guard>", "eval")
 
 
 def check_plain(tensor: Tensor) -> None:

@@ -3,6 +3,7 @@
 import collections
 import re
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import optree
@@ -85,6 +86,16 @@ class Observer(Rewrite):
         return Effects(changed, [index for index in changed if found[index]], self._draws)
 
 
+class Wiring(NamedTuple):
+    """All of a trace that running its compiled form needs. It can be pickled."""
+
+    used: list[int]
+    written: list[int]
+    effects: Effects
+    assemble: Callable[[list[Any], list[Any]], Any]
+    sizes_fit: Callable[[Sequence[Any]], bool] | None
+
+
 class Trace(NamedTuple):
     module: fx.GraphModule
     arguments: list[Any]  # stand-ins for the module's arguments
@@ -93,6 +104,10 @@ class Trace(NamedTuple):
     effects: Effects
     assemble: Callable[[list[Any], list[Any]], Any]  # the body's result, from the module's outputs
     size_guard: Callable[[], Any]  # to be called after compiling, which may assume more about the sizes
+
+    def wiring(self) -> Wiring:
+        """To be called after compiling."""
+        return Wiring(self.used, self.written, self.effects, self.assemble, self.size_guard())
 
 
 def trace(
@@ -189,14 +204,16 @@ def flatten_result(result: Any, fakes: list[Any], as_tensor: Any = None) -> tupl
         outputs.append(leaf)
     starts = {"arguments": 0, "constants": len(fakes), "outputs": len(fakes) + len(constants)}
     picks = [starts[source] + index for source, index in (places[id(leaf)] for leaf in leaves)]
+    return outputs, partial(_assemble, structure, picks, constants, numbers)
 
-    def assemble(results: list[Any], arguments: list[Any]) -> Any:
-        for index in numbers:
-            results[index] = results[index].item()
-        values = arguments + constants + results
-        return structure.unflatten([values[index] for index in picks])
 
-    return outputs, assemble
+def _assemble(
+    structure: Any, picks: list[int], constants: list[Any], numbers: list[int], results: list[Any], arguments: list[Any]
+) -> Any:
+    for index in numbers:
+        results[index] = results[index].item()
+    values = arguments + constants + results
+    return structure.unflatten([values[index] for index in picks])
 
 
 def inner_gradients(*args: Any, **kwargs: Any) -> Any:
