@@ -26,8 +26,10 @@ SUITES = {
 
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--suite", choices=SUITES, default="models", help="run ddp under torchrun")
-    parser.add_argument("--workloads", nargs="+", help="of the suite; by default all")
+    parser.add_argument(
+        "--suite", nargs="+", choices=SUITES, default=["models", "foreign"], help="run ddp under torchrun"
+    )
+    parser.add_argument("--workloads", nargs="+", help="by default all")
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--warm", action="store_true", help="keep the compile cache, instead of compiling from nothing")
@@ -42,32 +44,40 @@ def applicable(recipes, workload):
     return {name: recipe for name, recipe in recipes.items() if not name.endswith(left_out)}
 
 
-def main():
-    arguments = parse_arguments()
-    module, names, changes = SUITES[arguments.suite]
-    logging.getLogger("stepfn").setLevel(logging.ERROR)
+def run_suite(suite, arguments):
+    module, names, changes = SUITES[suite]
     recipes = importlib.import_module(f"{__package__}.{module}").RECIPES
-    device = "xla" if arguments.suite == "xla" else arguments.device
+    device = "xla" if suite == "xla" else arguments.device
     if device != "xla":
         torch.compile(torch.sin)(torch.ones(8, device=device))  # so that no recipe pays for starting Inductor
-    if arguments.suite == "ddp":
+    if suite == "ddp":
         dist.init_process_group()
     show = print if not dist.is_initialized() or dist.get_rank() == 0 else lambda *_, **__: None
-    show(f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads")
+    show(f"{suite}: torch {torch.__version__}, {device}, {torch.get_num_threads()} threads")
     results, workloads = [], {**WORKLOADS, **SCALED}
-    if arguments.suite == "foreign":  # importing their packages takes a while
+    if suite == "foreign":  # importing their packages takes a while
         names = workloads = importlib.import_module(f"{__package__}.foreign").WORKLOADS
-    for name in arguments.workloads or names:
+    for name in filter(workloads.__contains__, arguments.workloads or names):
         workload = workloads[name]._replace(**changes)
         entries = measure(workload, applicable(recipes, workload), arguments.rounds, device, cold=not arguments.warm)
-        floor = floor_seconds(workload) if device == "cpu" and arguments.suite not in ("ddp", "foreign") else None
+        floor = floor_seconds(workload) if device == "cpu" and suite not in ("ddp", "foreign") else None
         results.append(tables.Result(name, entries, floor))
         show(tables.details(results[-1]), flush=True)
-    show(tables.summary(results))
-    if arguments.chart:
-        tables.draw(results, arguments.chart)
+    if results:
+        show(tables.summary(results), flush=True)
     if dist.is_initialized():
         dist.destroy_process_group()
+    return {result.workload: result.gain for result in results}
+
+
+def main():
+    arguments = parse_arguments()
+    logging.getLogger("stepfn").setLevel(logging.ERROR)
+    gains = {suite: found for suite in arguments.suite if (found := run_suite(suite, arguments))}
+    if unknown := set(arguments.workloads or ()).difference(*gains.values()):
+        raise SystemExit(f"No such workload in these suites: {', '.join(unknown)}")
+    if arguments.chart:
+        tables.draw(gains, arguments.chart)
 
 
 if __name__ == "__main__":

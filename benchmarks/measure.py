@@ -14,8 +14,10 @@ from functools import partial
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch._inductor import config as inductor_config
 from torch._inductor.utils import fresh_cache
 
+REFERENCE = "plain loop"
 WARM_UP_STEPS = 12
 SECONDS_PER_TURN = 0.15
 
@@ -64,11 +66,19 @@ def measure(workload, recipes, rounds, device, cold):
 def warmed_up(workload, recipes, device, cold):
     torch.compiler.reset()
     model, batches = prepare(workload, device)
-    entries = [
-        warm_up(name, recipe, workload, copy.deepcopy(model).to(device), batches, cold)
-        for name, recipe in recipes.items()
-    ]
-    check_losses(entries, workload.tolerance)
+    course = {}
+
+    def entry(name, cold):
+        return warm_up(name, recipes[name], workload, copy.deepcopy(model).to(device), batches, cold, course)
+
+    reference = entry(REFERENCE, cold)
+    entries = [reference if name == REFERENCE else entry(name, cold) for name in recipes]
+    for checked in entries:
+        if workload.drops and "compile" in checked.name and "stepfn" not in checked.name:
+            # torch.compile draws other masks, unless it is slowed down by this setting. So a twin is checked.
+            with inductor_config.patch(fallback_random=True):
+                checked = entry(checked.name, cold=False)
+        check_losses(checked, reference, workload.tolerance)
     return model, entries
 
 
@@ -91,19 +101,31 @@ def lasting_bytes(model, workload):
     return sum(item.nbytes * (3 if item.requires_grad and not workload.evaluates else 1) for item in model.parameters())
 
 
-def warm_up(name, recipe, workload, model, batches, cold):
-    tuned = not name.startswith(("stepfn", "plain loop"))
+def warm_up(name, recipe, workload, model, batches, cold, course=None):
+    tuned = not name.startswith(("stepfn", REFERENCE))
     if tuned and batches[0][0].ndim == 4 and not batches[0][0].is_xla:
         model = model.to(memory_format=torch.channels_last)
         batches = [(x.contiguous(memory_format=torch.channels_last), *rest) for x, *rest in batches]
     step = recipe(model, workload)
-    train = getattr(step, "run", partial(looped, step))
+    train, losses = getattr(step, "run", partial(looped, step)), []
     torch.manual_seed(0)
     np.random.seed(0)
     with fresh_cache() if cold else contextlib.nullcontext():
         start = time.perf_counter()
-        losses = [train([batch]).item() for batch in batches[:WARM_UP_STEPS]]
+        for index, batch in enumerate(batches[:WARM_UP_STEPS]):
+            if course is not None and index % (2 * workload.accumulate) == 0:
+                keep_to(course, index, model)
+            losses.append(train([batch]).item())
         return Entry(name, train, batches, losses, time.perf_counter() - start)
+
+
+@torch.no_grad()
+def keep_to(course, index, model):
+    """Training makes rounding grow, so after every two updates a recipe goes on from the first recipe's weights."""
+    if index not in course:
+        course[index] = [param.clone() for param in model.parameters()]
+    for param, values in zip(model.parameters(), course[index]):
+        param.copy_(values)
 
 
 def looped(step, batches):
@@ -112,11 +134,9 @@ def looped(step, batches):
     return loss
 
 
-def check_losses(entries, tolerance):
-    (reference,) = (entry for entry in entries if entry.name == "plain loop")
-    for entry in entries:
-        message = f"{entry.name} and the plain loop disagree: {entry.losses} and {reference.losses}"
-        torch.testing.assert_close(entry.losses, reference.losses, rtol=tolerance, atol=0, msg=message)
+def check_losses(entry, reference, tolerance):
+    message = f"{entry.name} and the plain loop disagree: {entry.losses} and {reference.losses}"
+    torch.testing.assert_close(entry.losses, reference.losses, rtol=tolerance, atol=0, msg=message)
 
 
 def timed(entry, first, steps):

@@ -71,17 +71,21 @@ def _summary_row(result):
         "Compile s": f"{ours.compile_seconds:.0f}",
         "Compiled peer s": f"{compiled.compile_seconds:.0f}",
         "Calls to repay": f"{extra / saved:,.0f}" if saved > 0 else "never",
-        "Memory / compiled peer": f"{ours.peak_bytes / compiled.peak_bytes:.2f}" if ours.peak_bytes else "-",
+        "Memory / fastest peer": f"{ours.peak_bytes / peer.peak_bytes:.2f}" if ours.peak_bytes else "-",
     }
 
 
-def draw(results, path):
+def draw(suites, path):
+    """`suites` has each suite's speed-ups, by workload."""
     import matplotlib.pyplot as plt
 
-    results = sorted(results, key=lambda result: result.gain)
-    axes = plt.figure(figsize=(6, 0.3 * len(results) + 1), layout="constrained").add_subplot()
-    axes.bar_label(axes.barh([item.workload for item in results], [item.gain for item in results]), fmt=" %.2fx")
-    axes.axvline(1, color="black", linewidth=1)
-    axes.set_xlabel("stepfn's speed over the fastest peer's")
-    axes.spines[["top", "right"]].set_visible(False)
-    plt.savefig(path, dpi=110)
+    height = 0.3 * max(map(len, suites.values())) + 1.2
+    figure = plt.figure(figsize=(4.8 * len(suites), height), layout="constrained")
+    for axes, (suite, gains) in zip(figure.subplots(1, len(suites), sharex=True, squeeze=False)[0], suites.items()):
+        names = sorted(gains, key=gains.get)
+        axes.bar_label(axes.barh(names, [gains[name] for name in names]), fmt=" %.2fx")
+        axes.axvline(1, color="black", linewidth=1)
+        axes.set_title(f"{suite}: {statistics.geometric_mean(gains.values()):.2f}x")
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel("stepfn's speed over the fastest peer's")
+    figure.savefig(path, dpi=110)

@@ -43,7 +43,8 @@ class Workload(NamedTuple):
     evaluates: bool = False
     varies: bool = False  # the batches differ in length
     batches: int = 256  # enough that no model memorises them: a loss near 0 brings slow denormal numbers
-    tolerance: float = 1e-3  # wider with bf16, and with dropout, for which torch.compile draws other masks
+    drops: bool = False  # it has dropout
+    tolerance: float = 1e-4  # of a loss; wider with bf16
 
 
 def labelled(*shape):
@@ -86,18 +87,24 @@ WORKLOADS = {
     "residual-mlp": Workload(models.residual_mlp, labelled(256, 128), accumulate=4, scheduled=True),
     "small-gpt": SMALL_GPT,
     "small-gpt-eval": SMALL_GPT._replace(evaluates=True),
-    "bert": Workload(models.bert, padded_sentences, hugging_face, varies=True, tolerance=0.2),
-    "gpt2-bf16": Workload(models.gpt2, text(8000, 4, 128, tensors=1), causal, precision="bf16", tolerance=0.02),
-    "lora": Workload(models.lora, text(8000, 4, 64, tensors=1), causal, accumulate=2, tolerance=0.02),
+    "bert": Workload(models.bert, padded_sentences, hugging_face, varies=True, drops=True),
+    "gpt2-bf16": Workload(
+        models.gpt2, text(8000, 4, 128, tensors=1), causal, precision="bf16", drops=True, tolerance=0.02
+    ),
+    "lora": Workload(models.lora, text(8000, 4, 64, tensors=1), causal, accumulate=2, drops=True),
     "lstm": Workload(models.Recurrent, text(2000, 32, 32)),
     "recommender": Workload(models.Recommender, clicks, hooked=True),
     "small-cnn": Workload(models.cnn, labelled(32, 3, 32, 32)),
-    "resnet-18": Workload(models.resnet18, labelled(16, 3, 64, 64), tolerance=0.2),
+    "resnet-18": Workload(models.resnet18, labelled(16, 3, 64, 64)),
 }
 # Enough work to fill a GPU.
 LARGE = {
-    "gpt-160m": Workload(lambda: models.GPT(50_304, 512, 768, 12, 12), text(50_304, 16, 512), precision="bf16"),
-    "resnet-18-224": Workload(models.resnet18, labelled(128, 3, 224, 224), precision="bf16", batches=12, tolerance=0.2),
+    "gpt-160m": Workload(
+        lambda: models.GPT(50_304, 512, 768, 12, 12), text(50_304, 16, 512), precision="bf16", tolerance=0.02
+    ),
+    "resnet-18-224": Workload(
+        models.resnet18, labelled(128, 3, 224, 224), precision="bf16", batches=12, tolerance=0.02
+    ),
 }
 BASIC = ("small-mlp", "larger-mlp", "small-gpt", "small-cnn")
 
