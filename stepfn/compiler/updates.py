@@ -28,7 +28,7 @@ from .check import next_check
 from .check.foreign import foreign_fault
 from .check.updates import rehearsed_fault
 from .cuda import fused
-from .foreign.program import ForeignUpdates, State
+from .foreign.program import ForeignUpdates, Found, Skipped, State
 from .foreign.tracing import MoreVary
 from .programs import Program, Programs, Ready, raised
 from .trace.optimizers import ELEMENTWISE, TRACEABLE, Described, Describer, obstacle
@@ -100,10 +100,12 @@ class Updates(Programs):
             return None
         window = self.flat(mean, owned, weighted=False)
         tensors = [*owned.params, *reading.tensors, *window.tensors()]
-        call = partial(Call, step_each, State(contents, reading, health, window, tainted))
-        key = (contents.outline, reading.surroundings, window.key(), len(set(map(id, reading.tensors))))
+        state = State(contents, reading, health, window, tainted, Found())
+        key = (contents.outline, reading.surroundings, window.key(), reading.sharing)
         try:
-            return self.find(UPDATE, key, reading.numbers, tensors, call)
+            return self.find(UPDATE, key, [state], tensors, partial(Call, step_each, state))
+        except Skipped:
+            return None
         except MoreVary:
             return self._find_pieces(mean, owned, health, tainted)
 

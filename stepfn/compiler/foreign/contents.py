@@ -3,6 +3,7 @@
 import collections
 import copy
 import enum
+import itertools
 import types
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -28,9 +29,10 @@ class Slot(NamedTuple):
 
 class Reading(NamedTuple):
     values: list[Any]  # of every slot
-    tensors: Sequence[Tensor]
+    tensors: Sequence[Tensor]  # each once
     numbers: Sequence[Any]  # those that vary, with tuples spread out
     surroundings: Hashable
+    sharing: tuple[int, ...]  # if some slots hold the same tensor: for each slot with a tensor, which one
 
 
 class Contents:
@@ -66,13 +68,16 @@ class Contents:
         if not (are_the_same(self._constants, constants) or all(map(_is_unchanged, self._constants, constants))):
             return None
         are_tensors = all(issubclass(kind, Tensor) for kind in set(map(type, tensors)))
-        if not (are_tensors and self._positions.keys().isdisjoint(map(id, tensors))):
+        distinct = dict(zip(map(id, tensors), tensors))
+        if not (are_tensors and distinct.keys().isdisjoint(self._positions)):
             return None
         if not set(map(type, numbers)) <= {int, float}:
             if not all(map(is_numeric, numbers)):
                 return None
             numbers = spread(numbers)
-        return Reading(values, tensors, numbers, self.surroundings())
+        places = dict(zip(distinct, itertools.count())) if len(distinct) < len(tensors) else None
+        sharing = () if places is None else tuple(places[id(tensor)] for tensor in tensors)
+        return Reading(values, list(distinct.values()), numbers, self.surroundings(), sharing)
 
     def changed_names(self) -> set[str]:
         """Of the numbers that were taken to be constant, and are not."""

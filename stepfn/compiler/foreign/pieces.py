@@ -4,17 +4,17 @@ What joins parameters, such as a global norm, is a piece of its own, and divides
 """
 
 import collections
+import itertools
+import operator
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-import optree
 import torch
 from torch import Tensor, fx
 
-from ...core.internals import argument_names
 from ..flat import is_flat
 from ..trace.cutting import is_view, subgraph, with_repeated
-from ..trace.tracing import memory_of
+from .memory import changed_by, is_draw, memories, written
 
 # Owners other than a parameter's position. What is `FREE` depends only on the numbers, and is repeated in each piece.
 FREE, SHARED = "free", "shared"
@@ -40,7 +40,6 @@ class Piece(NamedTuple):
 
 def cut(graph: fx.Graph, owners: Sequence[Owner]) -> list[Piece]:
     """In the order in which to run them. `owners` are those of the graph's arguments, the parameters first."""
-    _use_what_is_written(graph)
     arguments = list(graph.find_nodes(op="placeholder"))
     owner_of = _owners(graph, dict(zip(arguments, owners)))
     _merge_shared(graph, owner_of)
@@ -70,41 +69,16 @@ def cut(graph: fx.Graph, owners: Sequence[Owner]) -> list[Piece]:
     ]
 
 
-def _written(node: fx.Node) -> list[fx.Node]:
-    if not isinstance(node.target, torch._ops.OpOverload):
-        return []
-    if torch.Tag.inplace_view in node.target.tags:
-        raise NotImplementedError(f"the optimizer reshapes a tensor in place, with {node.target}")
-    given: dict[str, Any] = {**dict(zip(argument_names(node.target), node.args)), **node.kwargs}
-    written: Any = [given.get(item.name) for item in node.target._schema.arguments if item.is_write]
-    return optree.tree_leaves(written)
-
-
-def _use_what_is_written(graph: fx.Graph) -> None:
-    """An operation that works in place returns its argument, which would otherwise reach a piece under two names."""
-    for node in graph.nodes:
-        written = _written(node)
-        if len(written) == 1 and isinstance(node.meta.get("val"), Tensor):
-            node.replace_all_uses_with(written[0])
-
-
-def _memories(node: fx.Node) -> list[int]:
-    return [memory_of(value) for value in optree.tree_leaves(node.meta.get("val", ())) if isinstance(value, Tensor)]
-
-
-def _changed(graph: fx.Graph) -> set[int]:
-    return {memory for node in graph.nodes for target in _written(node) for memory in _memories(target)}
-
-
 def _owners(graph: fx.Graph, owner_of: dict[fx.Node, Owner]) -> dict[fx.Node, Owner]:
     """A tensor belongs to the parameter that it is made from, or else to the one that is written to it."""
-    changed = _changed(graph)
+    changed = changed_by(graph.nodes)
     for node in graph.nodes:
         if node.op in ("call_function", "get_attr"):
-            written = _written(node)
-            owner = owner_of[written[0]] if written else _joint_owner(node, owner_of)
-            is_changed = not changed.isdisjoint(_memories(node))
-            owner_of[node] = SHARED if owner == FREE and is_changed else owner
+            targets = written(node)
+            owner = owner_of[targets[0]] if targets else _joint_owner(node, owner_of)
+            # Draws are left to torch's kernels, and so give eager's numbers.
+            is_shared = is_draw(node) or (owner == FREE and not changed.isdisjoint(memories(node)))
+            owner_of[node] = SHARED if is_shared else owner
     return owner_of
 
 
@@ -118,7 +92,7 @@ def _joint_owner(node: fx.Node, owner_of: dict[fx.Node, Owner]) -> Owner:
 
 def _kept(graph: fx.Graph) -> set[int]:
     """The memory that is written to or returned, which must be made once and for itself."""
-    return _changed(graph) | {memory for node in graph.output_node().all_input_nodes for memory in _memories(node)}
+    return changed_by(graph.nodes) | memories(*graph.output_node().all_input_nodes)
 
 
 def _merge_shared(graph: fx.Graph, owner_of: dict[fx.Node, Owner]) -> None:
@@ -127,9 +101,10 @@ def _merge_shared(graph: fx.Graph, owner_of: dict[fx.Node, Owner]) -> None:
     first: dict[Hashable, fx.Node] = {}
     same: dict[fx.Node, fx.Node] = {}
     for node in list(graph.nodes):
-        writes.update(memory for target in _written(node) for memory in _memories(target))
-        if node.op == "call_function" and isinstance(owner_of[node], str) and kept.isdisjoint(_memories(node)):
-            versions = [writes[memory] for source in node.all_input_nodes for memory in _memories(source)]
+        writes.update(memories(*written(node)))
+        is_pure = node.op == "call_function" and not is_draw(node) and kept.isdisjoint(memories(node))
+        if is_pure and isinstance(owner_of[node], str):
+            versions = [writes[memory] for memory in sorted(memories(*node.all_input_nodes))]
             operands = fx.map_arg((node.args, node.kwargs), lambda source: same.get(source, source))
             same[node] = first.setdefault((node.target, repr(operands), *versions), node)
             if same[node] is not node and owner_of[node] == SHARED:
@@ -146,7 +121,7 @@ def _repeated(graph: fx.Graph, owner_of: dict[fx.Node, Owner]) -> set[fx.Node]:
         """Such as a clipped gradient, which would take a pass and memory to keep."""
         sources = node.all_input_nodes
         is_scaling = node.target is torch.ops.aten.mul.Tensor and owner_of[sources[-1]] == FREE
-        is_constant = is_scaling and all(kept.isdisjoint(_memories(item)) for item in (node, *sources))
+        is_constant = is_scaling and kept.isdisjoint(memories(node, *sources))
         return is_constant and all(source.op == "placeholder" for source in sources)
 
     made = ((node, owner) for node, owner in owner_of.items() if node.op != "placeholder")
@@ -163,20 +138,23 @@ def _stages(graph: fx.Graph, owner_of: dict[fx.Node, Owner]) -> dict[fx.Node, in
     touching: dict[int, list[fx.Node]] = collections.defaultdict(list)  # the latest to write, and all that read since
     for node in graph.nodes:
         if node in owner_of:
-            read = {memory for source in node.all_input_nodes for memory in _memories(source)}
+            read = memories(*node.all_input_nodes)
             before[node] = [*node.all_input_nodes, *(touching[memory][0] for memory in read if touching[memory])]
             for memory in read:
                 touching[memory].append(node)
-            for memory in (memory for target in _written(node) for memory in _memories(target)):
+            for memory in memories(*written(node)):
                 before[node] += touching[memory][:-1]
                 touching[memory] = [node]
-            for memory in _memories(node):
+            for memory in memories(node):
                 touching[memory] = touching[memory] or [node]
+    for earlier, later in itertools.pairwise(filter(is_draw, before)):
+        before[later].append(earlier)
     stage_of = dict.fromkeys(before, 0)
     for node in reversed(before):
         for earlier in before[node]:
             stage_of[earlier] = min(stage_of[earlier], stage_of[node] - (owner_of[earlier] != owner_of[node]))
-    return stage_of
+    # A tuple does not leave its piece.
+    return {node: stage_of[node.all_input_nodes[0] if node.target is operator.getitem else node] for node in stage_of}
 
 
 def _sources(nodes: list[fx.Node]) -> list[fx.Node]:

@@ -1,7 +1,8 @@
 """An update that runs as pieces, and the optimizers' contents as it takes them."""
 
-import array
+import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from torch.optim import Optimizer
 
 from ...body.close import Outcome, apply_update
 from ...body.health import Health
-from ...body.norms import Policy, Verdict
+from ...body.norms import Policy, Verdict, judge
 from ...core.errors import first_line
 from ...core.gradients import Gradients
 from ...parts.backend import Compiled, GraphCompiler
@@ -27,9 +28,25 @@ from .numbers import is_number
 from .pieces import FREE, SHARED, Owner
 from .quick import picker
 from .runner import Kernels
-from .tracing import RESULT, MoreVary, Traced, trace_steps
+from .tracing import RESULT, MoreVary, Traced, as_vector, trace_steps
 
-MOST_TRACES = 16
+MOST_TRACES = 24
+# Of those, for branches on tensors that went another way. Many such branches have too many ways to be worth trying.
+MOST_TURNS, MOST_BRANCHES_TRACED = 12, 256
+ONE = torch.ones((), dtype=torch.float64, device="cpu")
+
+
+class Skipped(BaseException):
+    """The branches of an update that is skipped say nothing, so it is not traced. This is no failure."""
+
+
+@dataclasses.dataclass
+class Found:
+    """What has been worked out for one update while a program is looked for."""
+
+    verdict: Verdict | None = None
+    registers: dict[int, Any] = dataclasses.field(default_factory=dict)  # by a trace's `id`
+    taken: Sequence[bool] = ()  # the first branches on tensors, up to one that a trace had wrong
 
 
 class State(NamedTuple):
@@ -38,6 +55,23 @@ class State(NamedTuple):
     health: Health
     window: FlatMean
     tainted: Tensor | None
+    found: Found
+
+    def verdict(self, policy: Policy) -> Verdict:
+        if self.found.verdict is None:
+            mean = self.window.mean(list(self.contents.params))
+            self.found.verdict = judge(list(mean.grads.values()), policy, mean.items, self.tainted)
+        return self.found.verdict
+
+    def registers(self, traced: Traced) -> Any:
+        if id(traced) not in self.found.registers:
+            self.found.registers[id(traced)] = traced.registers(self.reading.numbers)
+        return self.found.registers[id(traced)]
+
+    def arguments(self, traced: Traced, verdict: Verdict) -> list[Tensor]:
+        vector = as_vector(picker(traced.vector)(self.registers(traced)), traced.room)
+        grads = [grad for grad in self.window.grads if grad is not None]
+        return [*self.contents.params, *grads, *self.reading.tensors, vector, _factor(verdict), self.window.loss]
 
 
 class ForeignUpdates:
@@ -47,7 +81,7 @@ class ForeignUpdates:
         self._contents: Contents | None = None
         self._kernels = Kernels()
         self._has_compiled = False
-        self._traces = 0
+        self._traces = self._turns = 0
 
     def read(self, owned: Owned) -> tuple[Contents, Reading]:
         contents = self._contents
@@ -60,72 +94,90 @@ class ForeignUpdates:
         return contents, reading
 
     def compile(self, compiler: GraphCompiler, state: State) -> Program:
-        """Raises `MoreVary` if the optimizers must be read again first."""
+        """Raises `MoreVary` if the optimizers must be read again first, or `Skipped`."""
         if self._traces >= MOST_TRACES:
             raise Unsettled
-        self._traces += 1
         with sparing_streams(), torch.inference_mode(False), self._report.busy():
-            try:
-                traced = trace_steps(state.contents, state.reading, state.window.grads, state.window.loss)
-            except MoreVary as more:
-                self._varying |= more.args[0]
-                self._contents = None
-                raise
-            except NotImplementedError:
-                raise
-            except Exception as error:
-                raise NotImplementedError(f"its `step` cannot be traced ({first_line(error)})") from error
-
-            # The same numbers come twice, to see whether the program fits and to run it.
-            latest: list[Any] = [None, None]
-
-            def registers(numbers: Sequence[Any]) -> Any:
-                if latest[0] is not numbers:
-                    latest[:] = numbers, traced.registers(numbers)
-                return latest[1]
-
-            def fits(numbers: Sequence[Any]) -> bool:
-                return registers(numbers) is not None
-
+            traced = self._trace(state)
+            self._turns += bool(state.found.taken)
+            if self._turns > MOST_TURNS or (self._turns - 1) * len(traced.taken) > MOST_BRANCHES_TRACED:
+                raise NotImplementedError("the optimizer's branches on tensors' values keep going other ways")
+            ahead, owners = traced.lookahead, _owners(state)
             if traced.graph is None:
-                return Program(sizes_fit=fits)
+                look = ahead and (lambda given: ahead.forward(*given))
+                return Program(sizes_fit=functools.partial(_fits, self._policy, traced, look))
             with self._report.compiling(UPDATE, "the optimizer took another branch" if self._has_compiled else None):
-                graph = self._kernels.runner(compiler, traced.graph.module.graph, _owners(state))
+                look = ahead and self._kernels.runner(compiler, ahead.graph, owners)
+                graph = self._kernels.runner(compiler, traced.graph.module.graph, owners)
         self._has_compiled = True
-        update = _bind(self._policy, traced, graph, registers)
-        return Program(lambda _, call: update(*call().state), fits)
+        update = _bind(self._policy, traced, graph)
+        return Program(lambda _, call: update(call().state), functools.partial(_fits, self._policy, traced, look))
+
+    def _trace(self, state: State) -> Traced:
+        def factor() -> Tensor:
+            if state.verdict(self._policy).skipped:
+                self._traces -= 1
+                raise Skipped
+            return _factor(state.verdict(self._policy))
+
+        self._traces += 1
+        try:
+            return trace_steps(state.contents, state.reading, state.window, factor)
+        except MoreVary as more:
+            self._varying |= more.args[0]
+            self._contents = None
+            raise
+        except NotImplementedError:
+            raise
+        except Exception as error:
+            raise NotImplementedError(f"its `step` cannot be traced ({first_line(error)})") from error
 
 
 def _owners(state: State) -> list[Owner]:
     contents, grads = state.contents, state.window.grads
-    held = [contents.slots[place].owner for place in contents.tensors]
+    owner_of = {id(state.reading.values[place]): contents.slots[place].owner for place in contents.tensors}
+    held = [owner_of[id(tensor)] for tensor in state.reading.tensors]
     with_gradients = [place for place, grad in enumerate(grads) if grad is not None]
     return [*range(len(grads)), *with_gradients, *(SHARED if at is None else at for at in held), FREE, FREE, FREE]
 
 
-def _bind(policy: Policy, traced: Traced, graph: Compiled, registers_for: Callable[..., Any]) -> Callable[..., Outcome]:
+def _factor(verdict: Verdict) -> Tensor:
+    return ONE if verdict.factor is None else verdict.factor.double()
+
+
+def _fits(policy: Policy, traced: Traced, lookahead: Any, states: Sequence[State]) -> bool:
+    """Whether every branch goes as it did in the trace."""
+    (state,) = states
+    if state.registers(traced) is None or any(map(operator.ne, state.found.taken, traced.taken)):
+        return False
+    if lookahead is None or state.verdict(policy).skipped:
+        return True
+    with torch.no_grad():
+        taken = list(map(bool, lookahead(state.arguments(traced, state.verdict(policy)))))
+    if taken != traced.taken:
+        state.found.taken = taken[: list(map(operator.ne, taken, traced.taken)).index(True) + 1]
+    return taken == traced.taken
+
+
+def _bind(policy: Policy, traced: Traced, graph: Compiled) -> Callable[[Any], Outcome]:
     assert traced.graph is not None
     assemble, pick_changed = traced.graph.assemble, picker(traced.graph.effects.changed)
-    pick_numbers, padding = picker(traced.vector), [0.0] * (traced.room - len(traced.vector))
-    one = torch.ones((), dtype=torch.float64, device="cpu")
 
-    def update(contents: Contents, reading: Reading, health: Health, window: FlatMean, tainted: Any) -> Outcome:
+    def update(state: State) -> Outcome:
         def optimize(grads: Gradients, verdict: Verdict) -> None:
             if verdict.skipped:
                 return
-            registers = registers_for(reading.numbers)
-            vector = torch.frombuffer(array.array("d", [*pick_numbers(registers), *padding]), dtype=torch.float64)
-            factor = one if verdict.factor is None else verdict.factor.double()
-            given = [*contents.params, *grads.values(), *reading.tensors, vector, factor, window.loss]
+            given = state.arguments(traced, verdict)
             results = iter(assemble(list(graph(given)), given))
             _increment_version(pick_changed(given))
-            now = functools.partial(_now, registers)
+            now = functools.partial(_now, state.registers(traced))
             for place, value in traced.writes.items():
-                slot = contents.slots[place]
+                slot = state.contents.slots[place]
                 slot.holder[slot.key] = next(results) if value is RESULT else map_numbers(now, value)
 
+        mean, judged = state.window.mean(list(state.contents.params)), state.found.verdict
         with torch.no_grad():
-            return apply_update(health, policy, optimize, window.mean(list(contents.params)), tainted)
+            return apply_update(state.health, policy, optimize, mean, state.tainted, judged and judged.norm)
 
     return update
 
