@@ -26,7 +26,7 @@ from stepfn.compiler.updates import Updates
 
 UPDATES = 30
 TOLERANCE = 2e-3  # of the way that the weights have come
-SETTINGS = {"lr": 1e-3, "weight_decay": 0.01}
+RATES = (1e-3, 1.0)  # the second is for those that find their own step size, and hardly move with the first
 
 
 def builders():
@@ -36,10 +36,14 @@ def builders():
         "torch": (from_torch, ("ASGD", "Adafactor", "Rprop")),
     }
     return {
-        f"{library}:{name}": lambda model, build=build, name=name: build(model, name, **SETTINGS)
+        f"{library}:{name}": partial(made_by, build, name)
         for library, (build, names) in libraries.items()
         for name in names
     }
+
+
+def made_by(build, name, model, lr):
+    return build(model, name, lr=lr, weight_decay=0.01)
 
 
 def from_torch(model, name, lr, **_):
@@ -75,9 +79,18 @@ def train(build, compile, disturbed=False):
     return weights_of(model) - start, step
 
 
+def moving(build):
+    """The optimizer at a rate that moves the weights, and how far it does so eagerly."""
+    for rate in RATES:
+        moved, _ = train(partial(build, lr=rate), False)
+        if 1e-4 < moved.norm() < torch.inf:
+            return partial(build, lr=rate), moved
+    raise ValueError("eagerly, the weights stand still or do not stay finite")
+
+
 def verdict_on(build):
     try:
-        expected, _ = train(build, False)
+        build, expected = moving(build)
     except Exception as error:
         return "cannot run", str(error).partition("\n")[0]
     outcomes, update = [], Updates.update
@@ -88,13 +101,13 @@ def verdict_on(build):
     compiles, compiled = sum("Compiled the update" in line for line in lines), sum(map(bool, outcomes))
 
     def drift(other):
-        return float((other - expected).nan_to_num().norm() / expected.nan_to_num().norm().clamp(min=1e-12))
+        return float((other - expected).norm() / expected.norm())
 
     detail = f"compiled {compiles}x, for {compiled} of {UPDATES} updates; drift {drift(moved):.0e}"
-    if drift(moved) > TOLERANCE or not torch.equal(moved.isnan(), expected.isnan()):
+    if not drift(moved) <= TOLERANCE:
         own = drift(train(build, False, disturbed=True)[0])
         detail += f", and eager's own {own:.0e}"
-        if drift(moved) > 3 * own or not torch.equal(moved.isnan(), expected.isnan()):
+        if not drift(moved) <= 3 * own:
             return "wrong", detail
     if refusals or 2 * compiled <= UPDATES:
         return "eager", refusals[-1] if refusals else detail

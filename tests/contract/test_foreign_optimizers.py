@@ -71,6 +71,26 @@ class Periodic(optim.Optimizer):
                     param.data.copy_(slow.lerp_(param.data, 0.5))
 
 
+class Halting(optim.Optimizer):
+    """It branches on a moment that it has just written, and on a read that it keeps."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.05, "largest": 0.0})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            total = torch.zeros(1)
+            for param in group["params"]:
+                mean = self.state[param].setdefault("mean", torch.zeros_like(param))
+                total += mean.add_(param.grad.abs()).sum()
+                param.data = param.data - group["lr"] * param.grad
+            group["largest"] = max(group["largest"], total.item())
+            if total > 6 and group["largest"] > 1:
+                for param in group["params"]:
+                    self.state[param]["mean"].zero_()
+
+
 def from_library(name, **options):
     return lambda params: getattr(pytest.importorskip("pytorch_optimizer"), name)(params, lr=0.01, **options)
 
@@ -79,9 +99,11 @@ OPTIMIZERS = {
     "layerwise": Layerwise,
     "periodic": Periodic,
     "subclass": partial(Signed, lr=0.01),
+    "halting": Halting,
+    "asgd": partial(optim.ASGD, t0=4),
     "rprop": optim.Rprop,
     "adafactor": lambda params: optim.Adafactor(params),
-    **{name: from_library(name) for name in ("AdaBelief", "Adan", "Lamb", "Lion", "RAdam", "MADGRAD")},
+    **{name: from_library(name) for name in ("AdaBelief", "Adan", "Lamb", "Lion", "RAdam", "MADGRAD", "ADOPT")},
     "AdaFactor": from_library("AdaFactor", momentum_dtype=torch.float32),
 }
 
@@ -90,7 +112,7 @@ def cases(*with_kernels):
     return [pytest.param(name, marks=[pytest.mark.kernels] * (name in with_kernels)) for name in OPTIMIZERS]
 
 
-@pytest.mark.parametrize("name", cases("layerwise"))
+@pytest.mark.parametrize("name", cases("layerwise", "halting"))
 def test_it_matches_its_own_step_under_a_schedule_and_through_a_skip(cpu, name):
     twins = Twins(cpu, mlp, lambda model: OPTIMIZERS[name](model.parameters()), scheduler=decaying, clip_norm=0.3)
     twins.train(batches(10))
@@ -138,6 +160,37 @@ def stepping(change):
     return lambda model: Odd(model.parameters(), 0.1)
 
 
+def keeping_the_old_data(grad):
+    old, grad.data = grad.data, grad * 2
+    grad.add_(old)
+
+
+def adding_noise(grad):
+    torch.rand(3)
+    grad.unsqueeze_(0).add_(torch.randn_like(grad) * grad.std()).squeeze_(0)
+
+
+def scaling_in_16_bits(grad):
+    factor = torch.full((1,), 1.5, dtype=torch.bfloat16)
+    torch._foreach_mul_([factor], 1.0035)  # which rounds otherwise than `mul_`
+    grad.mul_(factor)
+
+
+@pytest.mark.parametrize("change", [adding_noise, scaling_in_16_bits])
+def test_it_draws_and_rounds_as_eager_does(cpu, change):
+    twins = Twins(cpu, mlp, stepping(change))
+    twins.train(batches(5))
+    assert "update=pieces" in plan(twins.step)
+
+
+def test_branches_that_never_settle_end_in_the_eager_step(cpu, caplog, monkeypatch):
+    monkeypatch.setattr("stepfn.compiler.foreign.program.MOST_TURNS", 1)
+    Twins(cpu, mlp, stepping(lambda grad: grad.mul_(2 if grad.flatten()[0] < 0 else 1)), steps_down=True).train(
+        batches(9)
+    )
+    assert ["keep going other ways" in message for message in said(caplog)] == [True]
+
+
 class Rolling(optim.SGD):
     def step(self):
         self.param_groups[0]["lr"] = 0.1 + 0 * random.random()
@@ -147,8 +200,9 @@ class Rolling(optim.SGD):
 @pytest.mark.parametrize(
     ("optimizer", "reason"),
     [
-        (stepping(lambda grad: grad.mul_(2 if grad.norm() < 0.1 else 1)), "branches on a tensor"),
-        (stepping(lambda grad: grad.add_(torch.randn_like(grad), alpha=0.01)), "draws random numbers"),
+        (stepping(lambda grad: grad.mul_(2 if torch.rand(()) < 0.5 else 1)), "branches on a random number"),
+        (stepping(lambda grad: grad.sub_(grad[grad > 0].sum())), "needs the result of aten.index"),
+        (stepping(keeping_the_old_data), "memory that it goes on using"),
         (lambda model: Rolling(model.parameters(), 0.1), "Python's or numpy's random"),
     ],
 )

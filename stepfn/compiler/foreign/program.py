@@ -81,7 +81,7 @@ class ForeignUpdates:
         self._contents: Contents | None = None
         self._kernels = Kernels()
         self._has_compiled = False
-        self._traces = self._turns = 0
+        self._traces = self._turns = self._branches = 0
 
     def read(self, owned: Owned) -> tuple[Contents, Reading]:
         contents = self._contents
@@ -97,12 +97,12 @@ class ForeignUpdates:
         """Raises `MoreVary` if the optimizers must be read again first, or `Skipped`."""
         if self._traces >= MOST_TRACES:
             raise Unsettled
+        self._turns += bool(state.found.taken)
+        if self._turns > MOST_TURNS or (self._turns - 1) * self._branches > MOST_BRANCHES_TRACED:
+            raise NotImplementedError("the optimizer's branches on tensors' values keep going other ways")
         with sparing_streams(), torch.inference_mode(False), self._report.busy():
             traced = self._trace(state)
-            self._turns += bool(state.found.taken)
-            if self._turns > MOST_TURNS or (self._turns - 1) * len(traced.taken) > MOST_BRANCHES_TRACED:
-                raise NotImplementedError("the optimizer's branches on tensors' values keep going other ways")
-            ahead, owners = traced.lookahead, _owners(state)
+            ahead, owners, self._branches = traced.lookahead, _owners(state), len(traced.taken)
             if traced.graph is None:
                 look = ahead and (lambda given: ahead.forward(*given))
                 return Program(sizes_fit=functools.partial(_fits, self._policy, traced, look))

@@ -16,7 +16,7 @@ from ..bodies import FlatMean
 from ..trace.tracing import Call, Trace, trace
 from .branches import Branches
 from .calls import PlainCalls
-from .contents import Contents, Reading, is_numeric, map_numbers
+from .contents import Contents, Reading, is_numeric, map_numbers, spread
 from .functions import following_numbers, is_a_formula
 from .memory import drop_what_is_unused, settle_names
 from .numbers import Number, Tape
@@ -50,49 +50,48 @@ class MoreVary(BaseException):
 RESULT = object()
 
 
+class _Numbers:
+    """Those that vary: the tape's inputs, and which of its registers the graph reads from its vector."""
+
+    def __init__(self, contents: Contents, reading: Reading) -> None:
+        names = [contents.slots[at].name for at in contents.numbers for _ in spread([reading.values[at]])]
+        equal: dict[Any, list[int]] = {}  # all parameters' counters are one input, for as long as they agree
+        for place, (name, value) in enumerate(zip(names, reading.numbers)):
+            equal.setdefault((name, type(value), value), []).append(place)
+        self.tape, self.pickers = Tape([value for *_, value in equal]), list(map(picker, equal.values()))
+        inputs = {place: number for number, places in zip(self.tape.inputs, equal.values()) for place in places}
+        self.inputs = [inputs[place] for place in range(len(inputs))]
+        self.room = ROOM + ROOM_FOR_A_GROUP * sum(len(optimizer.param_groups) for optimizer in contents.optimizers)
+        self.vector: Any = None  # the graph's argument
+        self.used: list[Number] = []
+        self._read: dict[int, Any] = {}
+
+    def read(self, number: Number) -> Any:
+        if number.place not in self._read:
+            if len(self.used) == self.room:
+                raise NotImplementedError("the optimizer works out too many different numbers")
+            self._read[number.place] = self.vector[len(self.used)].item()
+            self.used.append(number)
+        return self._read[number.place]
+
+
 def trace_steps(
-    contents: Contents,
-    reading: Reading,
-    window: FlatMean,
-    factor: Callable[[], Tensor],
-    blends: bool = True,
+    contents: Contents, reading: Reading, window: FlatMean, factor: Callable[[], Tensor], blends: bool = True
 ) -> Traced:
     """`factor` gives the real one, for a branch. If it `blends`, `max` of a tensor and a number is no branch."""
-    names = [contents.slots[at].name for at in contents.numbers for _ in optree.tree_leaves(reading.values[at])]
-    equal: dict[Any, list[int]] = {}  # all parameters' counters are one input, for as long as they agree
-    for place, (name, value) in enumerate(zip(names, reading.numbers)):
-        equal.setdefault((name, type(value), value), []).append(place)
-    tape = Tape([value for *_, value in equal])
-    inputs = {place: number for number, places in zip(tape.inputs, equal.values()) for place in places}
-    room = ROOM + ROOM_FOR_A_GROUP * sum(len(optimizer.param_groups) for optimizer in contents.optimizers)
-    used: dict[int, Any] = {}
-    writes: list[dict[int, Any] | None] = []
+    numbers = _Numbers(contents, reading)
+    branches = Branches(
+        lambda: [*leaves[:-3], as_vector([item.value for item in numbers.used], numbers.room), factor(), window.loss]
+    )
+    calls = PlainCalls(numbers.read, branches)
     blended: list[Tensor] = []
-    stored: list[Any] = []
-    vectors: list[Tensor] = []
-
-    def read(number: Number) -> Any:
-        if number.place not in used:
-            if len(used) == room:
-                raise NotImplementedError("the optimizer works out too many different numbers")
-            numbers_used.append(number.value)
-            used[number.place] = vectors[0][len(used)].item()
-        return used[number.place]
-
-    def real_arguments() -> list[Tensor]:
-        return [*leaves[:-3], as_vector(numbers_used, room), factor(), window.loss]
-
-    numbers_used: list[float] = []
-    branches = Branches(real_arguments)
-    calls = PlainCalls(read, branches)
+    changes: Any = None
+    writes: dict[int, Any] | None = None
 
     def body(_: Any, params: Any, grads: Any, tensors: Any, vector: Tensor, factor: Tensor, loss: Tensor) -> list[Any]:
-        vectors.append(vector)
-        tape.read, values, numbers = read, list(map(_fenced, reading.values)), map(inputs.get, range(len(inputs)))
-        for place in contents.numbers:
-            values[place] = map_numbers(lambda _: next(numbers), values[place])
-        for place, which in zip(contents.tensors, reading.sharing or range(len(tensors))):
-            values[place] = tensors[which]
+        nonlocal changes, writes
+        numbers.vector, numbers.tape.read = vector, numbers.read
+        values = _stand_ins(contents, reading, numbers.inputs, tensors)
         twin = contents.twin(values, params)
         for param, grad, real in zip(params, grads, contents.params):
             vars(param).update(vars(real))
@@ -100,34 +99,43 @@ def trace_steps(
         with following_numbers(twin.optimizers, branches, blended if blends else None), calls:
             step_each(twin.optimizers, loss)
         changes = twin.changes()
-        stored.extend((changes or {}).values())
-        writes.append(changes and _writes(contents, values, changes))
-        return [changes[place] for place, value in (writes[0] or {}).items() if changes and value is RESULT]
+        writes = changes and _writes(contents, values, changes)
+        return [changes[place] for place, value in (writes or {}).items() if value is RESULT]
 
-    scalars = [torch.zeros(size, dtype=torch.float64, device="cpu") for size in (room, ())]
-    state = (list(contents.params), list(window.grads), list(reading.tensors), *scalars, window.loss)
-    leaves = optree.tree_leaves(state)
+    scalars = [torch.zeros(size, dtype=torch.float64, device="cpu") for size in (numbers.room, ())]
+    state: Any = (list(contents.params), list(window.grads), list(reading.tensors), *scalars, window.loss)
+    leaves: list[Tensor] = optree.tree_leaves(state)
     try:
-        graph = trace(Call(body, state), [], [], leaves, ())  # type: ignore[arg-type]
+        graph = trace(Call(body, state), [], [], leaves, ())
     except GuardOnDataDependentSymNode as error:
         raise NotImplementedError("the optimizer needs a tensor's value as a size or in Python's own code") from error
     finally:
-        tape.read = float
+        numbers.tape.read, numbers.vector = float, None
     if contents.surroundings() != reading.surroundings:
         raise NotImplementedError("the optimizer changes something that it does not hold")
-    if not set(map(id, blended)).isdisjoint(map(id, stored)):  # the optimizer keeps it, so its type matters
+    if not set(map(id, blended)).isdisjoint(map(id, (changes or {}).values())):  # it is kept, so its type matters
         return trace_steps(contents, reading, window, factor, blends=False)
-    if writes[0] is not None or branches.taken:
+    if writes is not None or branches.taken:
         settle_names(graph.module.graph)
-    lookahead = branches.lookahead(graph.module)
-    traced = Traced(tape, list(map(picker, equal.values())), list(used), room, branches.taken, lookahead)
-    if writes[0] is None:
+    vector, lookahead = [number.place for number in numbers.used], branches.lookahead(graph.module)
+    traced = Traced(numbers.tape, numbers.pickers, vector, numbers.room, branches.taken, lookahead)
+    if writes is None:
         return traced
     _refuse_what_would_differ(graph)
     calls.refuse_inexact_copies(graph.module.graph)
     if branches.taken:
         drop_what_is_unused(graph.module.graph)
-    return traced._replace(graph=graph, writes=writes[0])
+    return traced._replace(graph=graph, writes=writes)
+
+
+def _stand_ins(contents: Contents, reading: Reading, numbers: Sequence[Number], tensors: Sequence[Tensor]) -> list[Any]:
+    """For the value of every slot."""
+    values, upcoming = list(map(_fenced, reading.values)), iter(numbers)
+    for place in contents.numbers:
+        values[place] = map_numbers(lambda _: next(upcoming), values[place])
+    for place, which in zip(contents.tensors, reading.sharing or range(len(tensors))):
+        values[place] = tensors[which]
+    return values
 
 
 def as_vector(numbers: Sequence[Any], room: int) -> Tensor:
