@@ -26,7 +26,7 @@ from stepfn.compiler.updates import Updates
 
 UPDATES = 30
 TOLERANCE = 2e-3  # of the way that the weights have come
-RATES = (1e-3, 1.0)  # the second is for those that find their own step size, and hardly move with the first
+RATES = (1e-3, 1.0, 1e3)  # those that find their own step size hardly move with the first
 
 
 def builders():
