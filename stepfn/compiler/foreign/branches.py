@@ -54,7 +54,7 @@ class Branches:
 
 
 def latest_node() -> fx.Node:
-    node: fx.Node = next(reversed(_tracer().graph.nodes))
+    node: fx.Node = next(iter(reversed(_tracer().graph.nodes)))
     return node
 
 
