@@ -25,13 +25,15 @@ XLA_NOTEBOOK = "notebooks/xla.ipynb"
 
 @nox.session(python=PYTHON)
 def cpu(session):
-    """Lint, types, the tests and the quick notebooks, on the newest torch. The contract suite runs generated code."""
+    """Lint, types, the tests and the quick notebooks, on the newest torch. Each contract test generates code once."""
     session.install("-e", ".[demo,test,lint,ecosystem,notebooks]")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy", "stepfn", "tests/typed_script.py")
-    session.run("pytest", "--ignore=tests/contract", *session.posargs, env={"STEPFN_REQUIRE_ECOSYSTEM": "1"})
+    outside = "--ignore=tests/contract", "--cases=all"
+    session.run("pytest", *outside, *session.posargs, env={"STEPFN_REQUIRE_ECOSYSTEM": "1"})
     session.run("pytest", "tests/contract", "--all-kernels", *session.posargs)
+    session.run("pytest", "tests/contract", "--cases=others", *session.posargs)
     session.run("python", "-m", "tests.sweep", "--graphs=30")
     session.run("python", "notebooks/run.py", *QUICK_NOTEBOOKS)
 
@@ -40,7 +42,7 @@ def cpu(session):
 def cuda(session):
     """torch's real CUDA host code, Inductor and Triton, on a driver that runs no kernels and counts the launches."""
     session.install("-e", ".[test]")
-    session.run("python", "-m", "tests.null_cuda", "-m", "pytest", "-k", "cuda", "--dist=worksteal", *session.posargs)
+    session.run("python", "-m", "tests.null_cuda", "-m", "pytest", "-k", "cuda", *session.posargs)
 
 
 @nox.session(python=XLA_PYTHON)

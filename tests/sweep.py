@@ -25,7 +25,7 @@ from stepfn.parts.report import Report
 
 # What reaches an operation that stepfn rewrites, or has a layout that it changes.
 OPERATIONS = re.compile(
-    r"(nn\.functional\.)?(.*conv.*|.*pool.*|.*_norm|pad|interpolate|.*shuffle|linear|embedding|scaled_dot.*|silu|glu"
+    r"(nn\.functional\.)?(.*conv.*|.*pool.*|.*_norm|pad|interpolate|.*shuffle|linear|embedding|scaled_dot.*|silu|ge?lu"
     r"|.*cross_entropy|nll_loss|dropout.*|unfold|grid_sample|mm|addmm|matmul|tanh|where|softmax|cat|remainder|div"
     r"|floor_divide|gather|take|index_(select|put|add|copy|fill)|scatter(_add)?|__getitem__|normal|bernoulli|mul|lerp)"
 )
