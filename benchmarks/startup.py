@@ -1,6 +1,7 @@
 """Times the first calls of a new process, from an empty cache and then from the one that this leaves."""
 
 import argparse
+import importlib
 import logging
 import os
 import subprocess
@@ -15,9 +16,13 @@ from .workloads import WORKLOADS
 COMPARED = {"stepfn": "stepfn", "Compiled peer": "torch.compile, fused optimizer"}
 
 
+def foreign_workloads():
+    return importlib.import_module(f"{__package__}.foreign").WORKLOADS  # importing their packages takes a while
+
+
 def first_calls(name, recipe):
     logging.getLogger("stepfn").setLevel(logging.ERROR)
-    workload = WORKLOADS[name]
+    workload = WORKLOADS.get(name) or foreign_workloads()[name]
     return warm_up(recipe, RECIPES[recipe], workload, *prepare(workload, "cpu"), cold=False).warm_up_seconds
 
 
@@ -40,7 +45,7 @@ def row(name):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.startup", description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), help="the foreign suite's too")
     parser.add_argument("--here", choices=RECIPES, help="time this recipe on the first workload, in this process")
     arguments = parser.parse_args()
     print(

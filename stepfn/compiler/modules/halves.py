@@ -102,26 +102,31 @@ def gradients(roots: list[Tensor], inputs: Sequence[Any], arriving: Sequence[Any
 def compile_halves(compiler: GraphCompiler, graph: CapturedGraph, inputs: Sequence[Any], roots: Any) -> Halves:
     """`roots` are the outputs that get a gradient; `None` asks for a guess."""
     start = partial(_start_halves, compiler, graph, inputs, roots)
-    (wiring, saved, known), pending = saved_or_built(compiler, (_start_halves, graph, roots), inputs, start)
+    (wiring, sources, saved, known), pending = saved_or_built(compiler, (_start_halves, graph, roots), inputs, start)
+    if sources:
+        raise Tied(sources, wiring.effects.changed)
     with _DisableAutocast():
         forward, *backward = (wait() for wait in pending)
     run = _returning_own(backward[0]) if backward else lambda _: ()
-    return Halves(_bound(wiring, forward, saved), run, *known, wiring.effects, wiring.sizes_fit)
+    firsts, differentiable, roots, reached = known
+    forward_run = _bound(wiring, forward, saved)
+    return Halves(forward_run, run, firsts, differentiable, roots, reached, wiring.effects, wiring.sizes_fit)
 
 
 def _start_halves(
     compiler: GraphCompiler, graph: CapturedGraph, inputs: Sequence[Any], roots: Any
-) -> tuple[tuple[Wiring, list[int], tuple[list[int | None], list[int], list[int], list[int]]], list[Pending]]:
+) -> tuple[Any, list[Pending]]:
     joint = _Joint(graph, roots)
     traced = trace(Call(joint.body, ()), inputs, graph.examples, [], (*compiler.rewrites(), joint))
     if any(inputs[at].requires_grad for at in traced.effects.changed):
         raise NotImplementedError("it edits an argument that has a gradient")
-    if joint.sources:
-        raise Tied(joint.sources, traced.effects.changed)
+    if joint.sources:  # this finding is saved too
+        return (traced.wiring(), joint.sources, None, None), []
     with _DisableAutocast():
         modules, saved = _split(traced.module, len(joint.reached))
         pending = [compiler.compile(module, _examples(module), []) for module in modules]
-    return (traced.wiring(), saved, (joint.firsts, joint.differentiable, joint.roots, joint.reached)), pending
+    known = joint.firsts, joint.differentiable, joint.roots, joint.reached
+    return (traced.wiring(), [], saved, known), pending
 
 
 def _split(joint: fx.GraphModule, grads: int) -> tuple[list[fx.GraphModule], list[int]]:
