@@ -40,10 +40,8 @@ class Branches:
 
     def on_number(self, number: torch.SymBool | torch.SymFloat) -> bool:
         """One that was read with `item()`, or is made from such."""
-        scalars = [mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, Scalars)]
-        if scalars and number.node.expr.free_symbols:
-            return self.on_tensor(scalars[0].as_tensor(number))
-        return bool(number.node.bool_())
+        tensor = tensor_behind(number)
+        return bool(number.node.bool_()) if tensor is None else self.on_tensor(tensor)
 
     def lookahead(self, module: fx.GraphModule) -> fx.GraphModule | None:
         """It takes the module's arguments, and returns what `taken` would be for them, up to the first difference."""
@@ -51,6 +49,19 @@ class Branches:
             return None
         inputs = list(module.graph.find_nodes(op="placeholder"))
         return _harmless(module, inputs, needed(module.graph, self._conditions), self._conditions)
+
+
+def tensor_behind(number: Any) -> Tensor | None:
+    """The graph's own form of a number that was read from tensors."""
+    scalars = [mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, Scalars)]
+    is_traced = isinstance(number, torch.SymBool | torch.SymFloat) and number.node.expr.free_symbols
+    return scalars[0].as_tensor(number) if scalars and is_traced else None
+
+
+def as_scalar(number: Any, dtype: torch.dtype) -> Tensor:
+    """`torch.full` would write into a tensor that belongs to no parameter, and so leave that one's piece."""
+    tensor = tensor_behind(number)
+    return torch.full((), number, dtype=dtype) if tensor is None else tensor.to(dtype, copy=True)
 
 
 def latest_node() -> fx.Node:

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from ..trace.tracing import memory_of
-from .branches import Branches, latest_node
+from .branches import Branches, as_scalar, latest_node
 from .memory import memories
 from .numbers import Number, is_number
 
@@ -42,7 +42,7 @@ class PlainCalls(TorchFunctionMode):
         if name == "__setitem__" and _fills_a_mask(*args):
             return args[0].masked_fill_(*args[1:])
         if name in ("tensor", "as_tensor") and any(isinstance(x, torch.SymFloat) for x in optree.tree_leaves(args[0])):
-            return _tensor_of(args[0], {"dtype": torch.get_default_dtype(), **kwargs})
+            return _tensor_of(args[0], kwargs.get("dtype") or torch.get_default_dtype())
         return func(*args, **kwargs)
 
     def _assign(self, tensor: Tensor, value: Tensor) -> None:
@@ -67,10 +67,10 @@ class PlainCalls(TorchFunctionMode):
                     raise NotImplementedError("the optimizer assigns to `.data` of memory that it goes on using")
 
 
-def _tensor_of(numbers: Any, options: dict[str, Any]) -> Tensor:
+def _tensor_of(numbers: Any, dtype: torch.dtype) -> Tensor:
     if isinstance(numbers, list | tuple):
-        return torch.stack([_tensor_of(item, options) for item in numbers])
-    return torch.full((), numbers, **options)
+        return torch.stack([_tensor_of(item, dtype) for item in numbers])
+    return as_scalar(numbers, dtype)
 
 
 def _fills_a_mask(tensor: Tensor, index: Any, value: Any) -> bool:
@@ -87,7 +87,7 @@ def _rounds_factors() -> bool:
 
 def _times_rounded_(tensor: Tensor, factor: Any) -> Tensor:
     is_rounded = tensor.dtype in (torch.bfloat16, torch.float16) and not isinstance(factor, Tensor)
-    return tensor.mul_(torch.full((), factor, dtype=tensor.dtype) if is_rounded else factor)
+    return tensor.mul_(as_scalar(factor, tensor.dtype) if is_rounded else factor)
 
 
 def _one_by_one(name: str, args: Sequence[Any], kwargs: dict[str, Any], rounds_factors: bool) -> Any:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..patches import patched
-from .branches import Branches
+from .branches import Branches, as_scalar
 from .numbers import is_number
 from .surroundings import methods_of
 
@@ -37,7 +37,7 @@ def _is_traced(value: Any) -> bool:
 
 def _widened(value: Any) -> Tensor:
     value = value.tape.read(value) if is_number(value) else value
-    return value.double() if isinstance(value, Tensor) else torch.full((), value, dtype=torch.float64)
+    return value.double() if isinstance(value, Tensor) else as_scalar(value, torch.float64)
 
 
 def _lifted(plain: Callable[..., Any], of_tensors: Callable[..., Tensor]) -> Callable[..., Any]:
