@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..parts.replicas import Receive
-from .programs import Program, Ready
+from .programs import Ready
 from .trace.opaque import define
 from .trace.tracing import memory_of
 
@@ -20,7 +20,7 @@ Listener = Callable[[int, Tensor, Sequence[Any]], None]
 
 _listener = contextvars.ContextVar[Listener | None]("listener", default=None)
 # For each program, the places of the gradients that it returns in the very memory that it has handed over.
-_final = weakref.WeakKeyDictionary[Program, set[int]]()
+_final = weakref.WeakKeyDictionary[object, set[int]]()
 
 
 def _tell(grad: Tensor, place: int, totals: Sequence[Tensor | None], sizes: Sequence[Any]) -> None:
@@ -36,7 +36,7 @@ _hand_over = define(
 
 @contextlib.contextmanager
 def handing_over(params: dict[int, Tensor], divisors: Sequence[Any]) -> Iterator[dict[Tensor, Tensor]]:
-    """Around a traced backward pass. It gives the gradients of `params`, which are by their place among all."""
+    """Around a traced backward pass. It gives the gradients of `params`, which are by their place."""
     grads: dict[Tensor, Tensor] = {}
     totals = [divisor.detach() if isinstance(divisor, Tensor) else None for divisor in divisors]
     sizes = [0 if isinstance(divisor, Tensor) else divisor for divisor in divisors]
@@ -59,26 +59,32 @@ def own_copy(grad: Tensor, param: Tensor) -> Tensor:
 
 
 def run_handing_over(ready: Ready, params: list[Tensor], receive: Receive) -> Any:
-    """The first run only looks on: the compiler is free to hand over a temporary, and to use its memory again."""
-    final, handed = _final.get(ready.program), dict[int, Tensor]()
+    with listening(ready.program, lambda place, *details: receive(params[place], *details)) as returned:
+        made = ready.run()
+        returned.update(enumerate(made.grads))
+    return made
+
+
+@contextlib.contextmanager
+def listening(program: object, listener: Listener) -> Iterator[dict[int, Tensor]]:
+    """Around a run of `program`. The caller puts the gradients that it returns into the dict, by place.
+
+    The first run is only watched: the compiler is free to hand over a temporary, and to use its memory again.
+    """
+    final, handed, returned = _final.get(program), dict[int, Tensor](), dict[int, Tensor]()
 
     def listen(place: int, grad: Tensor, divisors: Sequence[Any]) -> None:
         if final is None:
             handed[place] = grad
         elif place in final:
-            receive(params[place], grad, divisors)
+            listener(place, grad, divisors)
 
     token = _listener.set(listen)
     try:
-        made = ready.run()
+        yield returned
     finally:
         _listener.reset(token)
     if final is None:
         users = collections.Counter(map(memory_of, handed.values()))
         alone = {place: grad for place, grad in handed.items() if users[memory_of(grad)] == 1}
-        _final[ready.program] = {place for place, grad in alone.items() if _is_same(grad, made.grads[place])}
-    return made
-
-
-def _is_same(first: Tensor, second: Tensor | None) -> bool:
-    return second is not None and first.is_set_to(second)
+        _final[program] = {place for place, grad in alone.items() if grad.is_set_to(returned[place])}

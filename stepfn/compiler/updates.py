@@ -64,6 +64,7 @@ class Updates(Programs):
                 planner.report.decline(UPDATE, reason)
         planner.learn(optimizer=trait, tensors=len(owned.params))
         if self._replicas is not None:
+            planner.learn(in_buckets=bool(self._replicas.early(owned.params)))
             self._replicas.route = planner.plan.update_route
 
     def update(self, mean: Mean, owned: Owned, health: Health, tainted: Tensor | None) -> Outcome | None:

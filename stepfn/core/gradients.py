@@ -17,6 +17,8 @@ from .errors import StepError
 from .shards import is_sharded
 
 Gradients = Dict[Tensor, Tensor]
+# A node of autograd's graph that has these as `takers` may give a leaf's gradient to them, instead of returning it.
+Takers = Dict[Tensor, Callable[[Tensor], None]]
 
 
 def gradients_of(loss: Tensor, params: list[Tensor], scale: Tensor | None) -> Gradients:
@@ -127,6 +129,16 @@ def _put_in_place(weights: Gradients) -> None:
 
 def leaves_behind(loss: Tensor) -> list[Tensor]:
     return _walk([loss])[0]
+
+
+def sole_sources(loss: Tensor) -> dict[Tensor, Any]:
+    """For each leaf that gets its whole gradient from one node behind `loss`, that node."""
+    sources: dict[Tensor, list[Any]] = {}
+    for node in history([loss]):
+        for child, _ in node.next_functions:
+            if hasattr(child, "variable") and not child.next_functions:
+                sources.setdefault(child.variable, []).append(node)
+    return {leaf: nodes[0] for leaf, nodes in sources.items() if len(nodes) == 1}
 
 
 def history(roots: Iterable[Tensor]) -> list[Any]:

@@ -8,6 +8,7 @@ and marks it void, and the others run their pass again.
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import Any, Callable, Iterator, NamedTuple
 
 import torch
@@ -15,9 +16,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..body.mean import Mean, merge
+from ..core import internals
 from ..core.counts import Count
 from ..core.errors import StepError
-from ..core.gradients import Gradients
+from ..core.gradients import Gradients, sole_sources
 from ..parts.replicas import Overlap
 from .buckets import Layout, packed
 from .collectives import collectives_so_far, in_step
@@ -110,10 +112,24 @@ class OverlappingRound(Round, Overlap):
         self._collectives = collectives_so_far(self._group, self._no_loss.device)
 
     @contextlib.contextmanager
-    def around_backward(self, items: Count) -> Iterator[None]:
-        def arrived(param: Any) -> None:
+    def around_backward(self, loss: Tensor, items: Count) -> Iterator[None]:
+        taken: set[Tensor] = set()
+
+        def take(param: Tensor, grad: Tensor) -> None:
+            taken.add(param)
+            param.grad = grad if param.grad is None else param.grad + grad
             self.offer(param, param.grad, items)
 
+        def arrived(param: Tensor) -> None:
+            """Autograd calls it even for a node that has returned `None`."""
+            if param in taken:
+                taken.remove(param)
+            elif param.grad is not None:
+                self.offer(param, param.grad, items)
+
+        for param, node in sole_sources(loss).items():  # a compiled module would return all its gradients at once
+            if hasattr(node, "takers") and param in self.layout.early and not internals.has_gradient_hooks(param):
+                node.takers[param] = functools.partial(take, param)
         self._has_begun = True
         hooks = [param.register_post_accumulate_grad_hook(arrived) for param in self.layout.early]
         try:

@@ -62,6 +62,7 @@ class Facts:
     weighs_on_host: bool = False
     in_modules: bool = False  # a module has been compiled on its own
     ranks: str | None = None  # what they do between backward and the update
+    in_buckets: bool = False  # they want gradients before backward ends
     weights: int = 0  # known only with ranks, whose graphs may differ in size
     # Of the latest loss graph:
     elements: int = 0

@@ -33,7 +33,7 @@ class Overlap(abc.ABC):
         """The micro-batch's gradient for one of `Replicas.early`. It may be overwritten from now on."""
 
     @abc.abstractmethod
-    def around_backward(self, items: Count) -> ContextManager[None]:
+    def around_backward(self, loss: Tensor, items: Count) -> ContextManager[None]:
         """Offers each gradient as autograd leaves it in `.grad`."""
 
     @abc.abstractmethod

@@ -105,7 +105,7 @@ class Passes:
                 loss, aux = recipe.forward(*batch)
             aux, items = detached(aux), items(divisors_of(loss)) if callable(items) else items
             params, scale, empty = self.owned.params, grad_scale(health, recipe.policy), is_zero_on_host(items)
-            with contextlib.nullcontext() if overlap is None else overlap.around_backward(items):
+            with contextlib.nullcontext() if overlap is None else overlap.around_backward(loss, items):
                 shared = None if self._replicas is None else self._replicas.differentiate(loss, items, params, scale)
             grads = shared.grads if shared else {} if empty else gradients_of(loss, params, scale)
         routine = not empty if captured is None else captured.ran_eagerly()

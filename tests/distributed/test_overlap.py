@@ -14,7 +14,18 @@ from torch.utils.checkpoint import checkpoint
 import stepfn
 from stepfn import Hooks, make_train_step
 
-from ..harness import HandLoop, assert_close, assert_identical, batch, batches, cross_entropy, masked, sgd, state_of
+from ..harness import (
+    HandLoop,
+    adamw,
+    assert_close,
+    assert_identical,
+    batch,
+    batches,
+    cross_entropy,
+    masked,
+    sgd,
+    state_of,
+)
 from .ranks import joined, mine, on_both, whole_state, wrap
 
 events = []
@@ -49,9 +60,9 @@ def in_buckets(bare):
 
 
 def with_a_break(model, x, y):
-    parts = model.module
-    hidden = noted(parts.first(x), "forward")
-    return F.cross_entropy(parts.last(parts.late(hidden * 2 if hidden.isnan().any() else hidden)), y)
+    """The model is compiled as one module, which is not alone in giving the first weight a gradient."""
+    logits, weight = model(x), getattr(model, "module", model).first[0].weight
+    return F.cross_entropy(logits * 2 if logits.isnan().any() else logits, y) + weight.square().sum() / 10
 
 
 def buckets_sent_early(step, args):
@@ -71,7 +82,7 @@ def test_buckets_leave_during_backward_and_the_update_is_that_of_one_process(rou
     reference = Chain()
     model, loss_fn = in_buckets(copy.deepcopy(reference)), with_a_break if route == "modules" else cross_entropy
     step = make_train_step(model, sgd(model), accumulate=2, loss_fn=loss_fn, compile=route != "eager" and "auto")
-    hand, sent = HandLoop(reference, sgd(reference), cross_entropy), []
+    hand, sent = HandLoop(reference, sgd(reference), loss_fn), []
     for counts in [(3, 8, 0, 5), (7, 1, 2, 2), (8, 4, 0, 3), (5, 2, 6, 0)]:
         parts = list(map(masked, counts))
         step(*mine(parts[:2]))
@@ -175,6 +186,24 @@ def test_a_gradient_that_arrives_twice_is_sent_whole(first):
     for index, pair in enumerate(batches(2) for _ in range(4)):
         step(*mine(pair), index >= first), hand(*joined(*pair), index >= first)
     assert_close(whole_state(model), state_of(reference))
+
+
+class Ignoring(torch.autograd.Function):
+    forward = staticmethod(lambda context, x, weight: x.clone())
+    backward = staticmethod(lambda context, grad: (grad, None))
+
+
+def test_a_weight_that_backward_reaches_with_no_gradient_gets_none():
+    model = in_buckets(Chain())
+    parts, before = model.module, model.module.first[0].weight.clone()
+
+    def loss_fn(model, x, y):
+        return F.cross_entropy(parts.last(parts.late(Ignoring.apply(F.pad(x, (0, 3)), parts.first[0].weight))), y)
+
+    step = make_train_step(model, adamw(model), loss_fn=loss_fn, compile=False)
+    for args in batches(3):
+        step(*args)
+    assert_identical(parts.first[0].weight, before)
 
 
 @pytest.mark.parametrize("obstacle", ["a hook on one rank", "a collective in backward"])

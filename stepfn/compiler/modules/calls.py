@@ -12,8 +12,10 @@ from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
 
 from ...core import bulk, internals
 from ...core.errors import StepError
+from ...core.gradients import Takers
 from ...parts.backend import Backend
 from ..dynamo.frontend import CapturedGraph
+from ..handover import listening
 from .halves import Halves, gradients
 
 MOST_ELEMENTS_COPIED = 2**12
@@ -29,6 +31,7 @@ class ModuleCall:
     backend: Backend
     halves_for: Callable[[list[Any], list[int]], Halves | None]  # given the inputs and the roots
     layouts: dict[int, Sequence[int]] = dataclasses.field(default_factory=dict)  # of the outputs
+    takers: Takers = dataclasses.field(default_factory=dict)
 
     def run(self) -> list[Any]:
         halves = self.halves
@@ -66,7 +69,18 @@ class ModuleCall:
 
     def _through(self, halves: Halves, kept: list[Any], arriving: dict[int, Tensor]) -> dict[int, Tensor]:
         kept += (_laid_out(grad, self.layouts[at]) for at, grad in arriving.items())
-        return dict(zip(halves.reached, halves.backward(kept)))
+        if not self.takers:
+            return dict(zip(halves.reached, halves.backward(kept)))
+        taken = set()
+
+        def hand_over(at: int, grad: Tensor, _: object) -> None:
+            if (take := self.takers.get(self.inputs[at])) is not None:
+                taken.add(at)
+                take(grad)
+
+        with listening(halves.backward, hand_over) as grads:
+            grads.update(zip(halves.reached, halves.backward(kept)))
+        return {at: grad for at, grad in grads.items() if at not in taken}
 
     def _from_the_start(self, arriving: dict[int, Tensor], is_plain: bool) -> dict[int, Tensor]:
         """For other roots, or for a backward pass that is batched or itself differentiated."""
@@ -112,6 +126,7 @@ class _Node(torch.autograd.Function):
         context.set_materialize_grads(False)  # a weight that only feeds an unused output must get no gradient
         context.save_for_backward(*(x for x in kept if isinstance(x, Tensor)), *(call.inputs[at] for at in call.packed))
         call.let_go()
+        context.takers = call.takers
         context.call, context.sizes = call, [None if isinstance(value, Tensor) else value for value in kept]
         return results
 

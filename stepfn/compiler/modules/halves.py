@@ -5,13 +5,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch._C import _DisableAutocast, _increment_version
 
 from ...core.gradients import history
 from ...parts.backend import Compiled, GraphCompiler, Pending
 from ..bodies import handed_out
 from ..dynamo.frontend import CapturedGraph
+from ..handover import handing_over
 from ..programs import sharing_memory
 from ..saved import saved_or_built
 from ..trace.cutting import is_view, subgraph, with_repeated
@@ -40,8 +41,8 @@ class Halves(NamedTuple):
 class _Joint(Rewrite):
     """The body that is traced. Its gradients follow the graph's other results."""
 
-    def __init__(self, graph: CapturedGraph, roots: Sequence[int] | None) -> None:
-        self._graph, self._wanted = graph, roots
+    def __init__(self, graph: CapturedGraph, roots: Sequence[int] | None, early: Sequence[int]) -> None:
+        self._graph, self._wanted, self._early = graph, roots, early
         self._grads: list[Tensor] = []
         self.reached: list[int] = []
 
@@ -66,13 +67,16 @@ class _Joint(Rewrite):
         self.roots = [] if self.sources else marked if self._wanted is None else list(self._wanted)
         results = handed_out(outputs, inputs)
         if self.roots:
-            with _DisableAutocast():
+            with _DisableAutocast(), handing_over({at: inputs[at] for at in self._early}, ()) as handed:
                 arriving = [_arriving(results[at]) for at in self.roots]
                 found = gradients([outputs[at] for at in self.roots], inputs, arriving)
                 if any(grad.is_sparse for grad in found.values()):
                     raise NotImplementedError(SPARSE)
                 self.reached = list(found)
-                self._grads = [_like(inputs[at]).copy_(grad) for at, grad in found.items()]
+                self._grads = [
+                    handed[inputs[at]] if inputs[at] in handed else _like(inputs[at]).copy_(grad)
+                    for at, grad in found.items()
+                ]
         return results
 
 
@@ -99,10 +103,14 @@ def gradients(roots: list[Tensor], inputs: Sequence[Any], arriving: Sequence[Any
     return {at: grad for at, grad in zip(places, found) if grad is not None}
 
 
-def compile_halves(compiler: GraphCompiler, graph: CapturedGraph, inputs: Sequence[Any], roots: Any) -> Halves:
+def compile_halves(
+    compiler: GraphCompiler, graph: CapturedGraph, inputs: Sequence[Any], roots: Any, hands_over: bool
+) -> Halves:
     """`roots` are the outputs that get a gradient; `None` asks for a guess."""
-    start = partial(_start_halves, compiler, graph, inputs, roots)
-    (wiring, sources, saved, known), pending = saved_or_built(compiler, (_start_halves, graph, roots), inputs, start)
+    early = tuple(at for at, value in enumerate(inputs) if hands_over and _is_a_trained_matrix(value))
+    start = partial(_start_halves, compiler, graph, inputs, roots, early)
+    key = (_start_halves, graph, roots, early)
+    (wiring, sources, saved, known), pending = saved_or_built(compiler, key, inputs, start)
     if sources:
         raise Tied(sources, wiring.effects.changed)
     with _DisableAutocast():
@@ -113,10 +121,14 @@ def compile_halves(compiler: GraphCompiler, graph: CapturedGraph, inputs: Sequen
     return Halves(forward_run, run, firsts, differentiable, roots, reached, wiring.effects, wiring.sizes_fit)
 
 
+def _is_a_trained_matrix(value: Any) -> bool:
+    return isinstance(value, nn.Parameter) and value.requires_grad and value.ndim > 1
+
+
 def _start_halves(
-    compiler: GraphCompiler, graph: CapturedGraph, inputs: Sequence[Any], roots: Any
+    compiler: GraphCompiler, graph: CapturedGraph, inputs: Sequence[Any], roots: Any, early: Sequence[int]
 ) -> tuple[Any, list[Pending]]:
-    joint = _Joint(graph, roots)
+    joint = _Joint(graph, roots, early)
     traced = trace(Call(joint.body, ()), inputs, graph.examples, [], (*compiler.rewrites(), joint))
     if any(inputs[at].requires_grad for at in traced.effects.changed):
         raise NotImplementedError("it edits an argument that has a gradient")

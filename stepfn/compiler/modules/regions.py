@@ -203,7 +203,7 @@ class Regions:
         for compiler in self._compilers.in_order(self._planner.plan.tuned):
             try:
                 with compiling(self._planner.report, part, graph.cause):
-                    halves = compile_halves(compiler, graph, inputs, roots)
+                    halves = compile_halves(compiler, graph, inputs, roots, self._planner.facts.in_buckets)
                 tail_edits = graph in self._cuts and self._cuts[graph].changed != halves.effects.changed
                 return None if tail_edits else halves  # the check could not undo that
             except Exception as error:
