@@ -101,7 +101,7 @@ class Scaled(nn.Module):
         self.linear, self.scale = nn.Linear(5, rows), scale
 
     def forward(self, x):
-        return F.softsign(self.linear(x)) * self.scale
+        return F.softsign(self.linear(x)).unflatten(1, (1, -1))[:, 0] * self.scale  # a method written in Python
 
 
 @contextlib.contextmanager

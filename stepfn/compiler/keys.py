@@ -132,7 +132,7 @@ class _Describer:
             return _name(item)
         if isinstance(item, type):  # one of torch's optimizers, say, whose methods a user may have replaced
             methods = [inspect.unwrap(value) for value in vars(item).values() if isinstance(value, types.FunctionType)]
-            return _name(item), list(map(self._place_of, methods))
+            return _name(item), [self._place_of(method) for method in methods if not isinstance(method, BUILT_IN)]
         if isinstance(item, torch._ops.HigherOrderOperator) and item.name() in KNOWN_HIGHER_ORDER:
             return "operation", item.name()
         is_operation = isinstance(item, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
