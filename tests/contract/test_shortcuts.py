@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import stepfn
 
 from ..harness import Twins, assert_wholly_compiled, batch, batches, compiles, cross_entropy
+from .test_capture import branching
 from .test_kernels import most_bytes_held
 from .test_modules import train_in_modules
 
@@ -294,3 +295,68 @@ def test_a_module_that_returns_a_loss_and_the_logits_that_it_is_made_from(cpu):
         return loss + cross_entropy(nn.Identity(), logits, 2 - y)
 
     train_in_modules(cpu, WithItsLoss, loss_fn, batches(6), ["WithItsLoss"])
+
+
+def masked_rows(model, x, y):
+    hidden = model(x)[y > 0]
+    return (F.gelu(hidden[:, :2]).sum() + hidden[:, :2][:, 0].sum() + F.cross_entropy(hidden, y[y > 0])) / 8
+
+
+def editing_a_copy_of_a_position(model, x, y):
+    first = model(x.view(2, 4, 5))[:, 0]
+    return first.contiguous().clamp_(max=0.1).mean() + first.square().mean()
+
+
+def editing_messages_through_data(model, x, y):
+    hidden, edges = model(x), torch.arange(300) % 8
+    messages = hidden[edges]
+    messages.data.clamp_(-0.1, 0.1)
+    return hidden.index_add(0, edges.flip(0), messages).square().mean() / 30
+
+
+def with_a_teacher_in_inference_mode(model, x, y):
+    with torch.inference_mode():
+        target = F.gelu(x[:, :3].contiguous()[y] * 2)
+    return F.mse_loss(model(x), target.clone())
+
+
+def casting_to_a_weights_type(model, x, y):
+    return model[2](model[0](x.view(1, 8, 5)).to(model[2].weight))[:, 7].square().mean()
+
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        masked_rows,
+        editing_a_copy_of_a_position,
+        editing_messages_through_data,
+        with_a_teacher_in_inference_mode,
+        casting_to_a_weights_type,
+    ],
+)
+def test_what_a_shortcut_must_leave_alone(cpu, loss_fn):
+    if loss_fn is masked_rows and torch.__version__ < "2.13":
+        pytest.skip("torch 2.9 does not capture a boolean mask")
+    trained(cpu, batches(5), loss_fn=loss_fn)
+
+
+def test_a_checkpoints_output_that_is_edited_under_a_view(cpu):
+    def loss_fn(model, x, y):
+        logits, part = checkpoint(lambda x: (h := model(x) + 1, h[:, :2]), x, use_reentrant=False)
+        return F.cross_entropy(logits.mul_(2), y) + part.square().mean()
+
+    twins = Twins(cpu, loss_fn=loss_fn, steps_down=True)
+    twins.train(batches(5))
+    assert "check found" not in twins.step.explain()
+
+
+def test_a_module_that_draws_after_one_of_its_outputs(cpu):
+    class Sampling(WithItsLoss):
+        def forward(self, x):
+            means = self.body(x)
+            return means + torch.randn_like(means), means
+
+    def loss_fn(model, x, y):
+        return branching(lambda x: sum(model(x)), x, y)
+
+    train_in_modules(cpu, Sampling, loss_fn, batches(6), ["Sequential"])

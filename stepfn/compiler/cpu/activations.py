@@ -10,7 +10,8 @@ from torch._inductor.inductor_prims import fma
 
 from ...body.mean import at_least_float32
 from ..layouts import stored
-from ..trace.tracing import Rewrite, in_backward, memory_of
+from ..trace.stand_ins import is_dense
+from ..trace.tracing import Rewrite, edits, in_backward, memory_of
 
 aten = torch.ops.aten
 
@@ -75,11 +76,11 @@ class GeluSlopes(Rewrite):
         self._slopes: list[tuple[Any, Tensor, Tensor]] = []  # the argument is held, so that no other gets its memory
 
     def __call__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op is aten.gelu.default and args[0].dtype == torch.float32 and args[0].is_contiguous():
+        if op is aten.gelu.default and args[0].dtype == torch.float32 and is_dense(args[0]):
             gate, rise = _gelu_gate(*args, **kwargs)
             self._slopes.append((_identity(args[0], kwargs), args[0], stored(gate + args[0] * rise)))
             return stored(args[0] * gate)
-        if op is aten.gelu_backward.default and args[0].dtype == torch.float32 and args[0].is_contiguous():
+        if op is aten.gelu_backward.default and args[0].dtype == torch.float32 and is_dense(args[0]):
             wanted = _identity(args[1], kwargs)
             return next((args[0] * slope for key, _, slope in self._slopes if key == wanted), NotImplemented)
         return NotImplemented
@@ -87,7 +88,7 @@ class GeluSlopes(Rewrite):
 
 def _identity(tensor: Tensor, settings: dict[str, Any]) -> tuple[Any, ...]:
     """As text, since comparing sizes that vary would tie the graph to them."""
-    return memory_of(tensor), tensor._version, str((tensor.shape, tensor.stride(), tensor.storage_offset())), settings
+    return memory_of(tensor), edits(tensor), str((tensor.shape, tensor.stride(), tensor.storage_offset())), settings
 
 
 class RecomputedSilu(Rewrite):
@@ -102,7 +103,7 @@ class RecomputedSilu(Rewrite):
             return self._results[-1][0]
         if op is aten.mul.Tensor and in_backward():
             for result, argument in self._results:
-                if args[1] is result and not result._version:
+                if args[1] is result and not edits(result):
                     wide = at_least_float32(argument)
                     return args[0] * (wide * _sigmoid(wide)).to(result.dtype)
         return NotImplemented
@@ -119,13 +120,13 @@ class CrossEntropy(Rewrite):
             grad, scores, targets, weights, reduction, ignored, total = args
             classes = scores.size(-1)
             plain = weights is None and scores.ndim == 2 and scores.dtype == torch.float32
-            if plain and isinstance(classes, int) and classes <= MOST_CLASSES:
+            if plain and is_dense(scores) and isinstance(classes, int) and classes <= MOST_CLASSES:
                 entries = torch.where(targets != ignored, -(grad / total if reduction == MEAN else grad), 0)
                 self._latest = op(*args), stored(entries).unsqueeze(1), stored(targets.float()).unsqueeze(1)
                 return self._latest[0]
         if op is aten._log_softmax_backward_data.default and self._latest is not None:
             (grad, scores, dim, dtype), (made, entries, targets) = args, self._latest
-            if grad is made and not grad._version and dim in (1, -1) and dtype == torch.float32:
+            if grad is made and not edits(grad) and dim in (1, -1) and dtype == torch.float32:
                 numbers = stored(torch.arange(scores.size(1), dtype=dtype, device=scores.device))
                 return (torch.where(numbers == targets, entries, 0) - scores.exp() * entries).contiguous()
         return NotImplemented

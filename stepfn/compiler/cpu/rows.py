@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..trace.opaque import define, is_in_place, twin
-from ..trace.stand_ins import typical
-from ..trace.tracing import Rewrite, in_backward, memory_of
+from ..trace.stand_ins import is_dense, typical
+from ..trace.tracing import Rewrite, edits, in_backward, memory_of
 
 aten = torch.ops.aten
 
@@ -54,7 +54,7 @@ class Rows(Rewrite):
 
     def _origin(self, tensor: Any) -> _Picked | None:
         picked = self._picked.get(memory_of(tensor)) if _is_table(tensor) else None
-        return picked if picked and not picked.result._version and _same(tensor.shape, picked.result.shape) else None
+        return picked if picked and not edits(picked.result) and _same(tensor.shape, picked.result.shape) else None
 
     def _weighted(self, *factors: Any) -> Any:
         for rows, weights in (factors, factors[::-1]):
@@ -77,7 +77,7 @@ class Rows(Rewrite):
 
 
 def _is_table(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dtype == torch.float32 and value.ndim == 2 and value.is_contiguous()
+    return isinstance(value, Tensor) and value.dtype == torch.float32 and value.ndim == 2 and is_dense(value)
 
 
 def _same(first: Any, second: Any) -> bool:

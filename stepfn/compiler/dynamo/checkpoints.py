@@ -1,5 +1,6 @@
 """Activation checkpointing inside a graph: backward traces the function again, as far as it needs it."""
 
+import collections
 import contextlib
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from ...core import internals
 from ..patches import patched
 from ..trace.opaque import define
-from ..trace.tracing import Observer, Rewriting
+from ..trace.tracing import Observer, Rewriting, edits, memory_of
 
 CHECKPOINTS = (
     "a checkpoint is in a graph only on the CPU, with use_reentrant=False, and without autocast, a context_fn, "
@@ -80,12 +81,17 @@ class _Recomputed(torch.autograd.Function):
                 if isinstance(result, Tensor) and not result.requires_grad
             )
         )
+        tensors = [value for value in (*values, *outputs) if isinstance(value, Tensor)]
+        users = collections.Counter(map(memory_of, tensors))
+        context.views = [(tensor.detach(), edits(tensor)) for tensor in tensors if users[memory_of(tensor)] > 1]
         return tuple(outputs)
 
     @staticmethod
     def backward(context: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise NotImplementedError("a checkpoint's backward pass is not differentiated in a graph")
+        if any(edits(view) != before for view, before in context.views):
+            raise NotImplementedError("a checkpoint's output is edited, and another is a view of it")
         (function, fresh, others), wanted = context.given, context.needs_input_grad[2:]
         arrived = {at: grad for at, grad in enumerate(grads) if grad is not None}
         if not arrived:

@@ -14,6 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ..trace.stand_ins import is_dense
+
 POINTWISE = {
     *(operator.add, operator.sub, operator.mul, operator.truediv, operator.neg, operator.pow),
     *(torch.add, torch.mul, torch.pow, torch.rsqrt, torch.erf, torch.relu, torch.sigmoid, torch.tanh),
@@ -69,8 +71,16 @@ def _selection(node: fx.Node) -> Needs:
         return {}
     source: Any = node.args[0]
     picked: list[Any] = [(dim, index) for dim, index in enumerate(node.args[1]) if index != slice(None)]
-    is_one = len(picked) == 1 and type(picked[0][1]) is int and _value(source).is_contiguous()
-    return {source: Position(*picked[0])} if is_one else {}
+    is_one = len(picked) == 1 and type(picked[0][1]) is int and is_dense(_value(source))
+    return {source: Position(*picked[0])} if is_one and _stays_unedited(node) else {}
+
+
+def _stays_unedited(node: fx.Node) -> bool:
+    """A selection becomes dense, so `contiguous` and its like may no longer copy it. Only an edit could show that."""
+    found = [node]
+    for made in found:
+        found += [user for user in made.users if user.target is not F.linear and user not in found]
+    return all(_is_unedited(made) for made in found if isinstance(_value(made), Tensor))
 
 
 def _needs(node: fx.Node, position: Position) -> Needs:
@@ -79,8 +89,10 @@ def _needs(node: fx.Node, position: Position) -> Needs:
     after = value.ndim - 1 - position.dim  # how many dimensions
     if _is_one(value.size(position.dim)):
         return {}
+    if (isinstance(target, str) or target is F.dropout) and not (isinstance(source, fx.Node) and _is_unedited(source)):
+        return {}  # these copy or not, as the strides have it
     if target in POINTWISE:
-        return _broadcast(node.all_input_nodes, after, position.index_)
+        return _broadcast(node.all_input_nodes[: 1 if target == "to" else None], after, position.index_)
     if target is F.scaled_dot_product_attention:
         return _of_attention(node, after, position)
     if not isinstance(source, fx.Node) or source in (*node.args[1:], *node.kwargs.values()):
@@ -102,7 +114,7 @@ def _source_dim(node: fx.Node, dim: int, after: int) -> int | None:
         shape = _argument(node, 1, "normalized_shape")
         return dim if isinstance(shape, tuple | list) and after >= len(shape) else None
     if target is F.dropout:
-        return dim if not _draws(node) or (value.is_contiguous() and _length(node, dim) is not None) else None
+        return dim if not _draws(node) or (is_dense(value) and _length(node, dim) is not None) else None
     if node.kwargs:
         return None
     numbers = _spread(settings)

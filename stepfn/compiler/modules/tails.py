@@ -14,7 +14,10 @@ from ..dynamo.frontend import CapturedGraph
 from ..trace.cutting import subgraph
 
 LONGEST_TAIL = 16  # operations
-SWITCHES = re.compile("autocast|grad_enabled|inference_mode|nesting")  # functions that enter or leave a mode
+# These enter or leave a mode, or draw numbers, which the check would take for the head's.
+NOT_IN_A_TAIL = re.compile(
+    "autocast|grad_enabled|inference_mode|nesting|rand|dropout|normal|bernoulli|multinomial|gumbel"
+)
 
 
 class Tied(NotImplementedError):
@@ -38,8 +41,8 @@ def cut_at(graph: CapturedGraph, tied: Tied) -> Cut | None:
     first = min(nodes.index(results[at]) for at in tied.sources) + 1
     early, late = nodes[:first], nodes[first:]
     crossing = [node for node in early if not node.users.keys().isdisjoint([*late, end])]
-    switches = any(SWITCHES.search(str(node.target)) for node in late)
-    if switches or len(late) > LONGEST_TAIL or not all(node in results[: graph.marked] for node in crossing):
+    suits = len(late) <= LONGEST_TAIL and not any(NOT_IN_A_TAIL.search(str(node.target)) for node in late)
+    if not suits or not all(node in results[: graph.marked] for node in crossing):
         return None
     module, count = subgraph(graph.module, inputs, early, crossing), len(crossing)
     head = dataclasses.replace(graph, module=module, marked=count, outputs=count, others=[])

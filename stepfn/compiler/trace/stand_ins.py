@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch._dynamo.source import LocalSource
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, free_symbols
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, free_symbols, free_unbacked_symbols
 
 SPARSE = "sparse tensors and sparse gradients cannot be traced"
 
@@ -88,3 +88,8 @@ def check_plain(tensor: Tensor) -> None:
 def typical(size: Any) -> int:
     """A size's value in the call being traced, without making the graph depend on it."""
     return size if isinstance(size, int) else int(size.node.hint or 0)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """`is_contiguous`, which would raise on a size that depends on the data."""
+    return not free_unbacked_symbols(tensor) and tensor.is_contiguous()

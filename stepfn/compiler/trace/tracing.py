@@ -23,6 +23,7 @@ from .stand_ins import StandIns
 
 # In a traced module's `meta`: the outputs that no user gets, and whose memory the next run may reuse.
 PRIVATE = "private_outputs"
+EDITS = "stepfn_edits"
 # Their CUDA kernels wait for a result on the host.
 READING = re.compile("ctc_loss|linalg_(check_errors|eig|svd)|_local_scalar_dense|assert_scalar")
 
@@ -78,6 +79,7 @@ class Observer(Rewrite):
             if argument.is_write or (tracks and argument.name in ("running_mean", "running_var")):
                 for tensor in optree.tree_leaves(given.get(argument.name, ())):
                     self._written.setdefault(memory_of(tensor), self._forward)
+                    vars(tensor.untyped_storage())[EDITS] = edits(tensor) + 1
         return NotImplemented
 
     def effects(self, fakes: list[Any]) -> Effects:
@@ -233,6 +235,12 @@ def memory_of(tensor: Tensor) -> int:
     """Equal for tensors that share their memory, for as long as one of them lives."""
     address: int = tensor.untyped_storage()._cdata
     return address
+
+
+def edits(tensor: Tensor) -> int:
+    """How often the trace has written to its memory so far. Unlike a version it sees `.data`, and inference tensors."""
+    count: int = vars(tensor.untyped_storage()).get(EDITS, 0)
+    return count
 
 
 def _refuse_shared_memory(values: list[Any], written: list[int]) -> None:
