@@ -15,17 +15,20 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._functorch import config as functorch_config
 from torch._functorch.compile_utils import fx_graph_cse
 from torch._inductor import config as inductor_config
+from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.cpp_builder import get_cpp_compiler
 from torch._inductor.cpu_vec_isa import pick_vec_isa
 from torch._inductor.graph import GraphLowering
 from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.select_algorithm import extern_kernels
+from torch.utils._sympy.functions import FloorDiv
 
 from ..core.devices import upload
 from ..parts.backend import Compiled, Pending
 from .cache import drop_truncated_libraries, forget_files, load_source
 from .layouts import use_channels_last
+from .patches import patched
 from .saved import Code, Started
 from .trace.draws import draws
 from .trace.exact_ops import DenseJoins, ExactOps, PlainViews
@@ -98,7 +101,7 @@ class Inductor:
             # Inductor merges equal nodes only when it derives backward itself. Data-dependent sizes do not survive it.
             if not any(node.meta.get("unbacked_bindings") for node in functional.graph.nodes):
                 functional.graph = _with_equal_nodes_merged(functional.graph)
-            with self._building():
+            with self._building(), patched(CppScheduling, "try_loop_split", _split_if_even):
                 result = self._generate(functional, *args, **kwargs)
             generated.append((result, same_signature))
             return result
@@ -132,6 +135,17 @@ class Inductor:
     def _built(self, code: Compiled, private: Collection[int], straight: bool) -> Compiled:
         """`straight`: it is called directly, and has no branches."""
         return code
+
+
+def _split_if_even(scheduling: Any, nodes: list[Any], split: Any = CppScheduling.try_loop_split) -> Any:
+    """Inductor splits a loop whose index is divided by a number, and would drop the remainder of its length."""
+    for node in nodes:
+        body = node._body
+        for division in (found for index in body.indexing_exprs.values() for found in index.find(FloorDiv)):
+            counter, divisor = division.args
+            if counter in body.var_ranges and body.var_ranges[counter] % divisor != 0:
+                return nodes
+    return split(scheduling, nodes)
 
 
 def _code_of(graph: CompiledFxGraph, leading: list[Tensor], private: Collection[int], straight: bool) -> Code:

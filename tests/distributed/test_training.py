@@ -421,7 +421,12 @@ def test_a_manual_step_leaves_another_ddp_model_its_reducer():
     assert_close(*([param.grad for param in item.parameters()] for item in (other, reference)))
 
 
+GROUPS_KEPT = []
+
+
 def test_a_hook_with_a_memory_survives_a_bad_batch():
+    # torch aborts if PowerSGD's callback, on one of the group's own threads, is the last to let go of the group.
+    GROUPS_KEPT.append(dist.group.WORLD)
     model = wrap("ddp", mlp())
     memory = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=1)
     model.register_comm_hook(memory, powerSGD_hook.powerSGD_hook)

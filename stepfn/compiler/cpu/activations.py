@@ -16,9 +16,13 @@ from ..trace.tracing import Rewrite, edits, in_backward, memory_of
 aten = torch.ops.aten
 
 # tanh's Taylor series in x², after its leading x.
-TANH_SERIES = (-1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925, 21844 / 6081075, -929569 / 638512875)
+TANH_SERIES = (
+    *(-1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925, 21844 / 6081075, -929569 / 638512875),
+    *(6404582 / 10854718875, -443861162 / 1856156927625, 18888466084 / 194896477400625),
+    *(-113927491862 / 2900518163668125,),
+)
 # For each type, up to where the series is used and how many terms are then enough.
-TANH_NEAR_ZERO = {torch.float32: (0.5, 7), torch.bfloat16: (0.04, 1), torch.float16: (0.04, 1)}
+TANH_NEAR_ZERO = {torch.float32: (0.75, 11), torch.bfloat16: (0.04, 1), torch.float16: (0.04, 1)}
 # Abramowitz and Stegun's formula 26.2.17 for the tail of the normal distribution. torch's own `erf` is equivalent.
 TAIL_SCALE, TAIL_SERIES = 0.2316419, (0.319381530, -0.356563782, 1.781477937, -1.821255978, 1.330274429)
 GELU_CUBIC = 0.044715
