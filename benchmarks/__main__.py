@@ -41,6 +41,8 @@ def applicable(recipes, workload):
     left_out = ("compiled optimizer", "finite check") if workload.evaluates else ()
     # These count their steps in Python, so Dynamo compiles them again and again, and then leaves them eager.
     left_out += ("compiled optimizer",) if workload.optimizer else ()
+    left_out += () if workload.breaks else ("on the model",)
+    left_out += ("torch.compile, fused optimizer",) if workload.retraces else ()
     return {name: recipe for name, recipe in recipes.items() if not name.endswith(left_out)}
 
 

@@ -159,8 +159,10 @@ WORKLOADS = {
     ),
     "gru": Workload(Tagger, sentences(32), optimizer=without_a_schedule),
     "graph": Workload(MessagePassing, graph, nodes, batches=32),
-    "ctc": Workload(speech, utterances, connectionist, optimizer=timm.optim.NAdamW),
-    "distilbert": Workload(distilbert, sentences(), guarded_and_measured, optimizer=pytorch_optimizer.Lion),
+    "ctc": Workload(speech, utterances, connectionist, optimizer=timm.optim.NAdamW, breaks=True),
+    "distilbert": Workload(
+        distilbert, sentences(), guarded_and_measured, optimizer=pytorch_optimizer.Lion, breaks=True
+    ),
     "llama": Workload(llama, TOKENS, causal, optimizer=pytorch_optimizer.AdEMAMix),
     "checkpointed-lora": Workload(checkpointed_lora, TOKENS, causal),
     "t5": Workload(
@@ -171,6 +173,8 @@ WORKLOADS = {
         labelled(16, 3, 32, 32),
         mixed_up,
         optimizer=timm.optim.Lamb,
+        breaks=True,
+        retraces=True,
     ),
     "mobilenet": Workload(
         vision("mobilenetv3_small_050"), labelled(16, 3, 64, 64), cross_entropy, optimizer=timm.optim.RMSpropTF

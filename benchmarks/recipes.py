@@ -129,6 +129,12 @@ def by_hand(model, workload, compile_loss=False, compile_update=False, skip=Fals
     return hand_step(model, workload, optimizer, loss_of(model, workload, compile_loss), update)
 
 
+def with_a_compiled_model(model, workload):
+    """What a careful user does about a graph break in the loss."""
+    model.compile(dynamic=False)
+    return by_hand(model, workload, fused=True)
+
+
 RECIPES = {
     "stepfn": with_stepfn,
     "stepfn, compile=False": partial(with_stepfn, compile=False),
@@ -136,5 +142,6 @@ RECIPES = {
     "plain loop, finite check": partial(by_hand, skip=True),
     "fused optimizer": partial(by_hand, fused=True),
     "torch.compile, fused optimizer": partial(by_hand, compile_loss=True, fused=True),
+    "torch.compile on the model": with_a_compiled_model,
     "torch.compile, compiled optimizer": partial(by_hand, compile_loss=True, compile_update=True),
 }

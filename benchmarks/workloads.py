@@ -41,6 +41,8 @@ class Workload(NamedTuple):
     hooked: bool = False  # a hook reads one gradient before each update
     sam: bool = False
     evaluates: bool = False
+    breaks: bool = False  # the loss has a graph break outside the model
+    retraces: bool = False  # and torch.compile would compile it again on every call
     varies: bool = False  # the batches differ in length
     batches: int = 256  # enough that no model memorises them: a loss near 0 brings slow denormal numbers
     drops: bool = False  # it has dropout
