@@ -20,20 +20,19 @@ PYTHON = (ROOT / ".python-version").read_text().strip()
 XLA_PYTHON = ">=3.12,!=3.13.0,<3.14"  # torch_xla ends at 3.13, and 3.13.0 cannot capture a loss
 IPU_PYTHON = "3.8"  # the only one that PopTorch is built for
 QUICK_NOTEBOOKS = ["notebooks/quick_start.ipynb", "notebooks/unit_testing.ipynb"]
+ABOUT_GENERATED_CODE = [f"tests/contract/test_{name}.py" for name in ("kernels", "shortcuts", "composing")]
 XLA_NOTEBOOK = "notebooks/xla.ipynb"
 
 
 @nox.session(python=PYTHON)
 def cpu(session):
-    """Lint, types, the tests and the quick notebooks, on the newest torch. Each contract test generates code once."""
+    """Lint, types, the tests and the quick notebooks, on the newest torch."""
     session.install("-e", ".[demo,test,lint,ecosystem,notebooks]")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy", "stepfn", "tests/typed_script.py")
-    outside = "--ignore=tests/contract", "--cases=all"
-    session.run("pytest", *outside, *session.posargs, env={"STEPFN_REQUIRE_ECOSYSTEM": "1"})
-    session.run("pytest", "tests/contract", "--all-kernels", *session.posargs)
-    session.run("pytest", "tests/contract", "--cases=others", *session.posargs)
+    session.run("pytest", "--cases=all", *session.posargs, env={"STEPFN_REQUIRE_ECOSYSTEM": "1"})
+    session.run("pytest", *ABOUT_GENERATED_CODE, "--all-kernels", *session.posargs)
     session.run("python", "-m", "tests.sweep", "--graphs=30")
     session.run("python", "notebooks/run.py", *QUICK_NOTEBOOKS)
 

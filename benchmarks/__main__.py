@@ -18,6 +18,7 @@ SUITES = {
     "foreign": ("recipes", (), {}),
     "frameworks": ("framework_recipes", BASIC, {}),
     "sam": ("recipes", BASIC, {"sam": True}),
+    "composed": ("recipes", ("policy", *BASIC, "residual-mlp", "recommender"), {"composed": True}),
     "scaling": ("recipes", tuple(SCALED), {}),
     "ddp": ("ddp_recipes", BASIC, {"accumulate": 4}),
     "xla": ("xla_recipes", BASIC, {}),

@@ -38,7 +38,17 @@ WORKERS = max(len(os.sched_getaffinity(0)) - 2, 1)
 
 
 def run_tests():
-    selection = ["tests/contract", "-k", "cuda", "-n", str(WORKERS), "-q", "--tb=short", "--show-capture=no"]
+    selection = [
+        "tests/contract",
+        "-k",
+        "cuda",
+        "--cases=all",
+        "-n",
+        str(WORKERS),
+        "-q",
+        "--tb=short",
+        "--show-capture=no",
+    ]
     return subprocess.run([sys.executable, "-m", "pytest", *selection], cwd=Path(__file__).parents[1]).returncode
 
 

@@ -4,17 +4,21 @@ Peers get every tuning that applies to them, and are spared the finite check. st
 """
 
 import contextlib
+import copy
 import itertools
 import types
 from functools import partial
 
 import torch
-from torch.nn.utils import clip_grad_norm_, get_total_norm
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_, get_total_norm
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import stepfn
 
 LEARNING_RATE = 1e-3
 CLIP_NORM = 1.0
+CLIP_VALUE = 0.1
+DECAY = 0.999
 RHO = 0.05
 
 
@@ -45,12 +49,15 @@ def with_stepfn(model, workload, **options):
         step = stepfn.make_eval_step(model, **options)
     else:
         optimizer, params = optimizer_for(model, workload), trainable(model)
+        if workload.composed:
+            rule, average = stepfn.chain(stepfn.clip_by_value(CLIP_VALUE)), stepfn.ema(copy.deepcopy(model), DECAY)
+            options.update(grad_rule=rule, average=average)
+        else:
+            options.update(grad_rule=stepfn.sam(RHO) if workload.sam else None, clip_norm=CLIP_NORM)
         step = stepfn.make_train_step(
             model,
             optimizer,
             accumulate=workload.accumulate,
-            grad_rule=stepfn.sam(RHO) if workload.sam else None,
-            clip_norm=CLIP_NORM,
             scheduler=schedule(optimizer, workload),
             hooks=stepfn.Hooks(on_before_optimizer_step=lambda _: read_a_gradient(params)) if workload.hooked else (),
             **options,
@@ -113,6 +120,16 @@ def hand_step(model, workload, optimizer, compute_loss, update, backward=torch.T
     return step
 
 
+def with_an_average(model, update):
+    averaged = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(DECAY))
+
+    def update_and_average():
+        update()
+        averaged.update_parameters(model)
+
+    return update_and_average
+
+
 def by_hand(model, workload, compile_loss=False, compile_update=False, skip=False, **options):
     params = trainable(model)
     optimizer = optimizer_for(
@@ -121,11 +138,16 @@ def by_hand(model, workload, compile_loss=False, compile_update=False, skip=Fals
     foreach = True if options or compile_update else None
 
     def update():
-        norm = clip_grad_norm_(params, CLIP_NORM, foreach=foreach)
+        if workload.composed:
+            norm = get_total_norm([param.grad for param in params]) if skip else None
+            clip_grad_value_(params, CLIP_VALUE, foreach=foreach)
+        else:
+            norm = clip_grad_norm_(params, CLIP_NORM, foreach=foreach)
         if not skip or norm.isfinite():
             optimizer.step()
 
     update = torch.compile(update, dynamic=False) if compile_update else update
+    update = with_an_average(model, update) if workload.composed else update
     return hand_step(model, workload, optimizer, loss_of(model, workload, compile_loss), update)
 
 

@@ -40,6 +40,7 @@ class Workload(NamedTuple):
     scheduled: bool = False
     hooked: bool = False  # a hook reads one gradient before each update
     sam: bool = False
+    composed: bool = False  # it clips by value in place of the norm, and keeps an average of the weights
     evaluates: bool = False
     breaks: bool = False  # the loss has a graph break outside the model
     retraces: bool = False  # and torch.compile would compile it again on every call

@@ -1,4 +1,4 @@
-"""The three builders: check the arguments, place the model, compose the parts."""
+"""The builders: check the arguments, place the model, compose the parts."""
 
 from __future__ import annotations
 
@@ -7,23 +7,27 @@ from typing import Any, Callable, Literal, Sequence, cast
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from .backends import BackendSpec, resolve
 from .backends.graphcore import Ipu
+from .body.links import AnyRule, as_rule
+from .body.memory import RuleState
 from .body.norms import Policy
-from .body.rules import GradRule, sam
 from .core.counts import CountFn
 from .core.errors import StepError, bad_argument, check_callable, check_choice, check_number, check_positive_int
+from .distributed import plain_names, replicas_of
 from .parts.backend import Backend
 from .parts.closures import wants_closure
 from .parts.hooks import Hooks, gather_hooks
 from .parts.losses import AUTOCAST_DTYPES, Forward, LossFn, Precision, autocast_dtype, check_model_and_loss
-from .parts.optimizers import check_optimizers, check_schedulers, owned_parameters
+from .parts.optimizers import Scheduler, check_optimizers, check_schedulers, owned_parameters
+from .parts.peculiar import check_peculiar, eager_only, is_private
 from .parts.recipe import Recipe
+from .steps.averaging import Ema, check_average
 from .steps.compilation import CompileMode, check_compile
 from .steps.evaluate import EvalStep
 from .steps.manual import ManualStep
+from .steps.predict import Prediction, PredictStep
 from .steps.train import TrainStep
 
 
@@ -35,13 +39,14 @@ def make_train_step(
     *,
     loss_fn: LossFn | None = None,
     count_fn: CountFn | None = None,
-    grad_rule: GradRule | None = None,
+    grad_rule: AnyRule | None = None,
     precision: Precision = "fp32",
     clip_norm: float | None = None,
-    scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
+    scheduler: Scheduler | Sequence[Scheduler] | None = None,
     hooks: Hooks | Sequence[Hooks] = (),
     skip_nonfinite: bool | Literal["auto"] = "auto",
     compile: CompileMode = "auto",
+    average: Ema | None = None,
 ) -> TrainStep:
     """Build a function that trains on one micro-batch per call.
 
@@ -61,27 +66,33 @@ def make_train_step(
         skip_nonfinite: Leave everything as it was after a window whose gradient is not finite.
         compile: `"auto"` compiles what it can from the third call on; `True` compiles at once, and raises if the loss
             cannot be captured; `False` runs eagerly; `"graphs"` is `"auto"` with CUDA graphs.
+        average: `ema(target, decay)`, a copy of the model that follows each applied update.
 
     Raises:
         StepError: An argument is not valid. Nothing has been moved or changed.
     """
     check_model_and_loss(model, loss_fn)
     check_callable("count_fn", count_fn)
-    check_callable("grad_rule", grad_rule)
-    if grad_rule is sam:  # type: ignore[comparison-overlap]
-        raise bad_argument("grad_rule", grad_rule, "call it, as in `grad_rule=sam(rho=0.05)`")
+    rule = None if grad_rule is None else as_rule("grad_rule", grad_rule)
+    if average is not None:
+        check_average(average, model)
     check_choice("skip_nonfinite", skip_nonfinite, ("auto", True, False))
     check_compile(compile)
     target = resolve(backend, model)
     optimizers = check_optimizers(optimizer, model)
+    if rule is not None:
+        rule.check([name for name, _ in model.named_parameters()])
+    if any(map(is_private, optimizers)):  # its sampling can give an empty batch, which still gets its noise
+        count_fn = _one
     recipe = Recipe(
         forward=_forward(model, loss_fn, precision, target),
         optimizer=optimizer,
         optimizers=optimizers,
         schedulers=check_schedulers(scheduler, optimizers),
         count_fn=count_fn,
-        grad_rule=grad_rule,
-        passes_closure=wants_closure(optimizers, has_rule=grad_rule is not None),
+        grad_rule=rule,
+        rule_state=RuleState(rule, plain_names(model)) if rule is not None and rule.has_state else None,
+        passes_closure=wants_closure(optimizers, has_rule=rule is not None) and not eager_only(optimizers),
         hooks=gather_hooks(hooks),
         policy=Policy(
             accumulate=check_positive_int("accumulate", accumulate),
@@ -92,12 +103,17 @@ def make_train_step(
     if isinstance(target, Ipu):  # it has a step of its own with the same members
         from .ipu.train import IpuTrainStep
 
-        return cast(TrainStep, IpuTrainStep(recipe, target, skip_nonfinite, compile))
+        return cast(TrainStep, IpuTrainStep(recipe, target, skip_nonfinite, compile, average))
     if precision == "fp16":
         _check_loss_scaling(recipe)
+    changes = {"grad_rule": rule is not None, "clip_norm": clip_norm is not None, "fp16": precision == "fp16"}
+    if eager_only(optimizers):
+        check_peculiar(optimizers, (replicas_of(model) or target.replicas()) is not None, recipe.replays, **changes)
     if backend != "auto":
         target.place(model, optimizers)
-    return TrainStep(recipe, target, compile)
+    if average is not None:
+        target.place(average.target, ())
+    return TrainStep(recipe, target, compile, average)
 
 
 def make_eval_step(
@@ -125,6 +141,24 @@ def make_eval_step(
     if backend != "auto":
         target.place(model, ())
     return EvalStep(forward, count_fn, target, compile)
+
+
+def make_predict_step(
+    model: nn.Module,
+    backend: BackendSpec = "auto",
+    *,
+    fn: Callable[..., Any] | None = None,
+    precision: Precision = "fp32",
+    compile: CompileMode = "auto",
+) -> PredictStep:
+    """Build an eval step with no loss, which returns `fn(model, *args, **kwargs)` or the model's output, detached."""
+    check_model_and_loss(model, None)
+    check_callable("fn", fn)
+    target = resolve(backend, model)
+    prediction = Prediction(fn, torch.device("cpu") if isinstance(target, Ipu) else target.device)
+    count_fn = None if isinstance(target, Ipu) else _one  # so that nothing looks for a mean
+    settings: dict[str, Any] = {"count_fn": count_fn, "precision": precision, "compile": compile}
+    return PredictStep(make_eval_step(model, backend, loss_fn=prediction, **settings))
 
 
 def make_manual_step(
@@ -160,6 +194,10 @@ def make_manual_step(
     if backend != "auto":
         target.place(model, checked)
     return ManualStep(fn, forward, checked, target, hook_lists)
+
+
+def _one(*_: Any, **__: Any) -> int:
+    return 1
 
 
 def _forward(model: nn.Module, loss_fn: LossFn | None, precision: str, target: Backend) -> Forward:

@@ -118,6 +118,8 @@ class EarlyStopping:
     def _as_tensor(self, metric: Any) -> Tensor:
         if isinstance(metric, Tensor) and metric.numel() == 1:
             return at_least_float32(metric.detach().reshape(()))
+        if hasattr(metric, "__array_interface__") and metric.size == 1:
+            metric = metric.item()
         if not isinstance(metric, numbers.Real):
             raise bad_argument("metric", metric, "pass one number or a 0-d tensor, such as `mean_loss(...)`")
         dtype = torch.float64 if self.best.device.type == "cpu" else self.best.dtype

@@ -41,7 +41,7 @@ def pytest_addoption(parser):
     )
     parser.addoption(
         "--cases",
-        choices=("first", "others", "all"),
+        choices=("first", "all"),
         default="first",
         help="which cases to run of a test that compiles for the CPU or starts ranks",
     )
@@ -52,21 +52,19 @@ def pytest_collection_modifyitems(config, items):
         skip_those_that_need_values(items)
     # A case that is asked for by name always runs.
     if config.getoption("--cases") != "all" and not any("[" in argument for argument in config.args):
-        others, wanted = later_cases(items), config.getoption("--cases") == "others"
-        for item in items:
-            if (item in others) != wanted:
-                item.add_marker(pytest.mark.skip("another case of the same test; run `pytest --cases=all`"))
+        for item in later_cases(items):
+            item.add_marker(pytest.mark.skip("a long test, or a later case of one; run `pytest --cases=all`"))
 
 
 def later_cases(items):
-    """All but the first of each test's slow cases, for each backend and mode. Those marked `kernels` count as first."""
-    seen, later = set(), set()
+    """All but the first of each test's slow cases, for each backend and mode. A mark can say otherwise."""
+    seen, later = set(), {item for item in items if item.get_closest_marker("long")}
     for item in sorted(items, key=lambda item: not item.get_closest_marker("kernels")):
         given = getattr(item, "callspec", None) and item.callspec.params
         setups = tuple(value for value in (given or {}).values() if isinstance(value, Setup))
         compiles = any(setup.compile and (setup.on_cpu or null_cuda.IS_LOADED) for setup in setups)
-        if compiles or "cpu" in item.fixturenames or item.path.parent.name == "distributed":
-            key = item.path, item.originalname, setups
+        if compiles or {"cpu", "graphs"} & set(item.fixturenames) or item.path.parent.name == "distributed":
+            key = item.path, item.originalname, setups, (given or {}).get("graphs")
             later.update([item] if key in seen and not item.get_closest_marker("kernels") else [])
             seen.add(key)
     return later

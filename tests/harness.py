@@ -16,7 +16,7 @@ import stepfn
 from . import null_cuda
 
 CAN_COMPILE = torch.__version__ >= (2, 9)
-CAPTURES_OPTREE = torch.__version__ >= "2.13"
+CAPTURES_OPTREE = CAPTURES_GRADIENTS = torch.__version__ >= "2.13"
 DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 

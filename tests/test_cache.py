@@ -35,6 +35,7 @@ assert bool(counters["inductor"]) == (sys.argv[1] == "traces"), counters
 """
 
 
+@pytest.mark.long
 def test_an_emptied_cache_and_truncated_files_heal_and_a_later_process_traces_nothing(cpu, tmp_path):
     """Each run is a process of its own, since the fault can kill it."""
     environment = {**os.environ, "TMPDIR": str(tmp_path), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "torchinductor")}

@@ -42,7 +42,13 @@ def example_with(page, text):
 
 def names_a_reader_has():
     model = mlp()
-    modules = {"torch": torch, "optree": optree, "stepfn": stepfn, "make_train_step": stepfn.make_train_step}
+    modules = {
+        "copy": copy,
+        "torch": torch,
+        "optree": optree,
+        "stepfn": stepfn,
+        "make_train_step": stepfn.make_train_step,
+    }
     loaders = {"train_loader": batches(6), "val_loader": batches(2)}
     return {**modules, **loaders, "model": model, "optimizer": sgd(model), "loss_fn": cross_entropy}
 
@@ -51,7 +57,8 @@ def test_the_readmes_loop_stops_with_the_best_weights():
     names = names_a_reader_has()
     exec(examples("README.md")[0], names)
     assert names["stopper"].should_stop
-    assert_close(stepfn.mean_loss(names["evaluate"](*args) for args in names["val_loader"]), names["stopper"].best)
+    evaluate = stepfn.make_eval_step(names["model"], loss_fn=cross_entropy)
+    assert_close(stepfn.mean_loss(evaluate(*args) for args in names["val_loader"]), names["stopper"].best)
 
 
 @pytest.fixture
@@ -163,9 +170,15 @@ def test_the_checkpointing_loop_ends_the_same_after_an_interruption(tmp_path):
     assert_identical(state_of(resumed["model"]), state_of(unbroken["model"]))
 
 
-def test_averaging_from_a_hook_keeps_one_graph():
-    names, _ = migrated("AveragedModel")
-    assert names["averaged"].n_averaged == len(names["train_loader"])
+def test_averaging_keeps_one_graph():
+    names, averaged = migrated("stepfn.ema")
+    twin = copy.deepcopy(averaged)
+    hand = HandLoop(twin, sgd(twin), cross_entropy)
+    for args in names["train_loader"]:
+        hand(*args)
+        for own, new in zip(averaged.parameters(), twin.parameters()):
+            own.data = 0.99 * own.data + 0.01 * new.data
+    assert_close(state_of(names["averaged"]), state_of(averaged), 1e-7)
     if CAN_COMPILE:
         assert_wholly_compiled(names["step"])
 

@@ -10,17 +10,20 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import optree
 import torch
 from torch import Tensor, fx
 
 from ..body.close import Outcome, apply_update, close_window, grad_scale, settled
 from ..body.health import Health
 from ..body.mean import Mean, merge
+from ..body.memory import Memory
 from ..body.norms import Policy
 from ..body.rules import apply_rule
 from ..core.devices import widest_float
 from ..core.divisors import watching
 from ..core.gradients import Gradients
+from ..core.trees import NAMESPACE
 from ..parts.recipe import Pass
 from .handover import handing_over, own_copy
 from .trace.draws import SharedDraws
@@ -71,6 +74,7 @@ class Made(NamedTuple):
     tainted: Tensor | None = None
     divisors: Sequence[Any] = ()
     window: Mean | None = None  # with this micro-batch in it
+    remembered: Sequence[Tensor] = ()  # for the check alone: the rule's next state
 
     @property
     def private(self) -> Sequence[Tensor | None]:
@@ -120,6 +124,7 @@ def whole_step(
     scheduled: Tensor,
     earlier: FlatMean | None,
     items: Tensor | None,
+    remembered: list[Tensor],
 ) -> Made:
     """`inputs` are the loss graph's, then the rule's. With a rule, the window has one micro-batch."""
     inputs, extras = inputs[: len(slots)], inputs[len(slots) :]
@@ -152,12 +157,15 @@ def whole_step(
         evidence.update({"grads": _cloned(mean.grads, params)} if rule else {}, tainted=tainted)
         return apply_update(health, policy, partial(traced_step, layout, params, states, scheduled), mean, tainted)
 
-    apply = None
+    apply, memory = None, Memory(*optree.tree_flatten(remembered, namespace=NAMESPACE))  # type: ignore[arg-type]
     if rule is not None:
         names = {param: name for param, name in zip(params, rule.names) if name is not None}
-        apply = partial(apply_rule, rule.bound(extras), names, replay, policy.skip_nonfinite)
+        apply = partial(
+            apply_rule, rule.bound(extras), names, replay, policy.skip_nonfinite, memory if remembered else None
+        )
     outcome = close_window(one_pass(inputs, params), scale, update, rule=apply)
-    return Made(passes[0], outcome=outcome, **evidence)
+    memory.keep_unless(outcome.skipped)
+    return Made(passes[0], outcome=outcome, remembered=memory.proposed, **evidence)
 
 
 def count_of(given: Tensor | None, divisors: Sequence[Any], loss: Tensor) -> Tensor | None:

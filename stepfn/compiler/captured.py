@@ -88,7 +88,11 @@ class Captured:
         assert self._updates is not None
         rule, closing = None, None if self._planner.facts.in_bulk else closing
         if self._rules is not None:  # it is captured first, since a capture cannot begin inside another's graph
-            rule = self._rules.current(owned) if closing is not None and self._planner.plan.joined else None
+            rule = (
+                self._rules.current(owned, self._updates.recipe.memory(owned))
+                if closing is not None and self._planner.plan.joined
+                else None
+            )
             closing = closing if rule else None
         find = partial(self._find_training, owned, health, closing, rule)
         run = Ready.run if receive is None else partial(run_handing_over, params=owned.params, receive=receive)
@@ -97,7 +101,10 @@ class Captured:
     def replay_call(self, batch: Batch, owned: Owned, health: Health, closing: Closing, closes: bool) -> Pass | None:
         """The pass, its merging and, if it `closes` the window, the update, as one CUDA graph."""
         assert self._updates is not None
-        pure, rule = self._planner.facts.pure, self._rules and self._rules.current(owned)
+        pure, rule = (
+            self._planner.facts.pure,
+            self._rules and self._rules.current(owned, self._updates.recipe.memory(owned)),
+        )
         if rule and any(extra is not None for extra in rule.extras):
             self._planner.decline(RULE, "the rule reads a tensor or a changing number, which a CUDA graph would fix")
         if self._rules and not (rule and self._planner.plan.joined):
@@ -225,22 +232,28 @@ class Captured:
         ready = None
         if closing is not None and planner.plan.joined:
             optimizers, (earlier, items) = updates.describe(), _window(updates, closing, owned)
-            counted = closing.items is None
+            counted, memory = closing.items is None, updates.recipe.memory(owned)
+            remembered = memory.tensors if memory else []
             window = [*(earlier.tensors() if earlier else ()), *(() if items is None else (items,))]
             ready = (self._programs_of(graph, rule.graph) if rule else programs).find(
                 WHOLE_STEP,
-                (slots, optimizers.key, earlier and earlier.key(), len(window), rule and (rule.names, rule.roles)),
+                (
+                    slots,
+                    optimizers.key,
+                    (earlier and earlier.key(), len(window), counted),
+                    rule and (rule.names, rule.roles),
+                ),
                 others + rule.extras if rule else others,
-                [*state, *optimizers.tensors, *window],
+                [*state, *optimizers.tensors, *window, *remembered],
                 lambda: Call(
                     partial(bodies.whole_step, graph, counted, slots, policy, optimizers.layout, rule),
-                    (owned.params, health, optimizers.states, optimizers.scheduled, earlier, items),
+                    (owned.params, health, optimizers.states, optimizers.scheduled, earlier, items, remembered),
                 ),
             )
         early = updates.early(owned)
         ready = ready or programs.find(
             GRADIENT,
-            (slots, len(state), early),
+            (slots, (len(state), early), planner.facts.counted),
             others,
             state,
             lambda: Call(

@@ -13,7 +13,7 @@ from torch._C._dynamo.guards import TensorGuards
 from ..core.errors import first_line
 from ..core.interrupts import holding
 from ..parts.backend import Compiled, Compilers, GraphCompiler, Pending
-from ..parts.plan import TUNING, UPDATE, WHOLE_STEP, Planner
+from ..parts.plan import FORWARD, GRADIENT, TUNING, UPDATE, WHOLE_STEP, Planner
 from ..parts.report import Report, logger
 from .patches import sparing_streams
 from .saved import saved_or_built
@@ -24,6 +24,15 @@ MOST_KEPT = 64  # a per-tensor update has a cheap variant for every set of gradi
 
 
 UNSETTLED = "the optimizer's settings, the sizes or the parameters that get a gradient keep changing"
+TENSORS_CHANGED = "a weight, a gradient or a state changed its size, dtype or layout, or was frozen or unfrozen"
+OPTIMIZER, PARAMETERS = "the optimizer's settings or state", "the parameters that get a gradient"
+# What each entry of a part's key stands for.
+ASPECTS = {
+    WHOLE_STEP: (PARAMETERS, OPTIMIZER, "the window's earlier micro-batches or their count", "the rule's inputs"),
+    GRADIENT: (PARAMETERS, "the optimizer's parameters", "the need for a count"),
+    FORWARD: (),
+    UPDATE: (OPTIMIZER, f"{PARAMETERS}, or the kind of count,", "what the optimizer reads", "the update's route"),
+}
 
 # A program's arguments are the loss graph's inputs and then the state, flat, and the same again as a call.
 Run = Callable[[list[Any], Callable[[], Call]], Any]
@@ -75,6 +84,8 @@ class Programs:
         self._programs: dict[Hashable, list[Program]] = {}
         self._parts_compiled: set[str] = set()
         self._attempts = 0
+        self._keys: dict[str, tuple[Any, bool]] = {}  # of each part's latest compile, and whether that was tuned
+        self._change = cause
 
     def find(
         self, part: str, key: Hashable, inputs: Sequence[Any], state: list[Tensor], call: Callable[[], Call]
@@ -90,6 +101,7 @@ class Programs:
         """
         program = self.built(key, inputs, state)
         if program is None:
+            self._change = self._what_changed(part, key, state)
             with holding(part == UPDATE):  # by then the window's gradients cannot be given back
                 program = self._build(part, inputs, state, call())
             if sum(map(len, self._programs.values())) < MOST_KEPT:
@@ -101,6 +113,21 @@ class Programs:
             if program.state_fits(*state) and (program.sizes_fit is None or program.sizes_fit(inputs)):
                 return program
         return None
+
+    def _what_changed(self, part: str, key: Any, state: list[Tensor]) -> str | None:
+        """Since `part` was last compiled."""
+        tuned = self._planner.plan.tuned
+        if part not in self._parts_compiled:
+            self._keys[part] = key, tuned
+            return self._cause
+        (before, was_tuned), self._keys[part] = self._keys[part], (key, tuned)
+        if tuned != was_tuned:
+            return "its faster CPU forms were dropped"
+        if siblings := self._programs.get((key, tuned)):
+            fits = any(program.state_fits(*state) for program in siblings)
+            return "the sizes left the range that it was made for" if fits else TENSORS_CHANGED
+        changes = [aspect for aspect, old, new in zip(ASPECTS[part], before, key) if old != new]
+        return " and ".join(dict.fromkeys(changes)) + " changed"
 
     def _build(self, part: str, inputs: Sequence[Any], state: list[Tensor], call: Call) -> Program:
         """With the tuned compiler, and failing that with the plain one."""
@@ -131,8 +158,6 @@ class Programs:
         if self._attempts >= MOST_PROGRAMS:
             raise Unsettled
         self._attempts += 1
-        again = part in self._parts_compiled
-        cause = "the optimizer, the sizes or the set of gradients changed" if again else self._cause
         values = [*inputs, *state]
 
         def build() -> tuple[Wiring, list[Pending]]:
@@ -142,7 +167,7 @@ class Programs:
             pending = compiler.compile(traced.module, traced.arguments, [values[index] for index in traced.used])
             return traced.wiring(), [pending]
 
-        with compiling(self._planner.report, part, cause):
+        with compiling(self._planner.report, part, self._change):
             wiring, (pending,) = saved_or_built(compiler, (part, call, self._examples, len(inputs)), values, build)
             compiled = pending()
         self._parts_compiled.add(part)

@@ -102,7 +102,7 @@ class Updates(Programs):
         window = self.flat(mean, owned, weighted=False)
         tensors = [*owned.params, *reading.tensors, *window.tensors()]
         state = State(contents, reading, health, window, tainted, Found())
-        key = (contents.outline, reading.surroundings, window.key(), reading.sharing)
+        key = (contents.outline, window.key(), (reading.surroundings, reading.sharing))
         try:
             return self.find(UPDATE, key, [state], tensors, partial(Call, step_each, state))
         except Skipped:

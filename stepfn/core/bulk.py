@@ -38,6 +38,10 @@ def clones(tensors: Sequence[Tensor]) -> list[Tensor]:
 @torch.no_grad()
 def copy_all_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Each pair has one shape and dtype."""
+    if not any(map(pays, targets)):
+        for target, source in zip(targets, sources):
+            target.copy_(source)
+        return
     mixed = len({target.dtype for target in targets}) > 1
     groups: dict[Any, list[Any]] = collections.defaultdict(list)
     for target, source in zip(targets, sources):

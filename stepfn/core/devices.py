@@ -35,7 +35,7 @@ def move(model: nn.Module, optimizers: Sequence[Optimizer], device: torch.device
 
 
 def _follow(optimizer: Optimizer, moved: dict[Tensor, Tensor]) -> None:
-    state = optimizer.state_dict() if optimizer.state else None
+    state = optimizer.state_dict() if getattr(optimizer, "state", None) else None
     for group in optimizer.param_groups:
         group["params"][:] = [moved[param] for param in group["params"]]
     if state is not None:

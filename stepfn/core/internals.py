@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import threading
 from typing import Any, Callable, Dict, Iterable, Iterator, Optional, Sequence, TypeVar
 
@@ -85,6 +86,14 @@ def is_being_traced(tensor: Tensor) -> bool:
     return type(tensor).__name__ == "FakeTensor"
 
 
+def runs_on_torchs_kernels(tensor: Tensor) -> bool:
+    """Whether operations on it are done as they are written, with no compiler to simplify them."""
+    return tensor.is_cpu and not (_is_capturing() or is_being_traced(tensor))
+
+
+_is_capturing = getattr(getattr(torch, "compiler", None), "is_compiling", bool)  # older versions capture nothing here
+
+
 def is_free_to_read(tensor: Tensor) -> bool:
     return tensor.is_cpu and not is_being_traced(tensor)
 
@@ -157,6 +166,15 @@ def buffer_slots(model: nn.Module) -> list[Slots]:
 
 def own_buffers(module: nn.Module) -> Slots:
     return module._buffers
+
+
+def own_parameters(module: nn.Module) -> Any:
+    return module._parameters
+
+
+def bytes_of(dense: Tensor) -> Any:
+    """A contiguous host tensor's memory as a buffer, without numpy."""
+    return (ctypes.c_char * (dense.numel() * dense.element_size())).from_address(dense.data_ptr())
 
 
 def tensor_slots(model: nn.Module) -> Iterator[Any]:

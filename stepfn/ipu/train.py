@@ -35,7 +35,11 @@ class IpuTrainStep(IpuStep):
     A call that raises before the device has run leaves the open window as it was.
     """
 
-    def __init__(self, recipe: Recipe, backend: Ipu, skip_nonfinite: object, compile: CompileMode) -> None:
+    def __init__(
+        self, recipe: Recipe, backend: Ipu, skip_nonfinite: object, compile: CompileMode, average: object
+    ) -> None:
+        if average is not None:
+            raise refusal("average", "the weights stay on the device between updates", "Use another backend")
         check_settings(recipe.forward.model, recipe.forward.precision, compile)
         check_recipe(recipe, skip_nonfinite)
         policy, fp16 = recipe.policy, recipe.forward.precision == "fp16"
@@ -47,6 +51,16 @@ class IpuTrainStep(IpuStep):
         self._windows_closed = 0
         self._example: Batch | None = None
         self._random_at_compile: list[int] = [self._options.random_seed]
+
+    @property
+    def accumulate(self) -> int:
+        """Calls per update."""
+        return self._recipe.policy.accumulate
+
+    @accumulate.setter
+    def accumulate(self, length: int) -> None:
+        if length != self.accumulate:
+            raise refusal("Changing `accumulate`", "it is part of the device's program", "Build a new step")
 
     @property
     def pending(self) -> int:
@@ -65,7 +79,7 @@ class IpuTrainStep(IpuStep):
         if len(window) == self._recipe.policy.accumulate:
             return self._close_window(program, window)
         self._window = window
-        return StepOutput(None, None, closed_window=False)  # type: ignore[arg-type]
+        return StepOutput(None, None, closed_window=False)._weighing(torch.zeros(()), 0)  # type: ignore[arg-type]
 
     def flush(self) -> StepOutput | None:
         """Close a short window, filled with repeats of weight zero. `None` if nothing is pending."""
@@ -80,7 +94,8 @@ class IpuTrainStep(IpuStep):
         program = self._ready(self._example, self._window[0][0], self._outline)
         what = f"flush() of {self.pending} micro-batches with accumulate={self._recipe.policy.accumulate}"
         _check_repeatable(program, what, "Leave the window open for the next epoch, or make epochs whole windows")
-        return self._close_window(program, self._window)._replace(aux=None)
+        output = self._close_window(program, self._window)
+        return output._replace(aux=None)._weighing(*output._share)
 
     def close(self) -> None:
         """Free the device, and give the model its final weights back. An open window is dropped, with a warning."""
@@ -88,14 +103,15 @@ class IpuTrainStep(IpuStep):
         dropped, self._window = self.pending, ()
         warn_of_dropped(dropped)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, frozen: bool = True) -> dict[str, Any]:
         """All that the step needs to go on, with the device's moments and random state, and the open window."""
         self._check_usable()
         random = self._random_at_compile if self._program is None else self._program.random_state
         progress = (self._windows_closed, self._window, self._outline, self._example)
         saved = Saved(self._mirror.state(), random, torch.get_rng_state(), *progress)
         # A copy, or a later download would move the weights on while the moments stay.
-        return copy.deepcopy({**objects_state(self._recipe), "ipu": encode(saved, self._saved_settings())})
+        objects = objects_state(self._recipe, frozen=frozen)
+        return copy.deepcopy({**objects, "ipu": encode(saved, self._saved_settings())})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from `state`, or refuse it and change nothing. The next call compiles anew."""
@@ -137,7 +153,8 @@ class IpuTrainStep(IpuStep):
 
     def _close_window(self, program: Program, window: Sequence[list[Shard]]) -> StepOutput:
         losses, aux = self._run(program, window)
-        window_loss = mean_of(losses, [sum(shard.items for shard in call) for call in window])
+        counts = [sum(shard.items for shard in call) for call in window]
+        window_loss = mean_of(losses, counts)
         recipe, number = self._recipe, self._windows_closed
         self._window, self._windows_closed = (), number + 1
         events = [HookEvent(self._forward.model, recipe.optimizer, loss, at, number) for at, loss in enumerate(losses)]
@@ -145,9 +162,9 @@ class IpuTrainStep(IpuStep):
             for event in events:
                 emit(recipe.hooks.after_backward, event)
         finally:  # the update has happened, whatever a hook does
-            advance(recipe.schedulers)
+            advance(recipe.schedulers, self._windows_closed)
         emit(recipe.hooks.after_update, dataclasses.replace(events[-1], window_loss=window_loss))
-        return StepOutput(losses[-1], aux, True, window_loss)
+        return StepOutput(losses[-1], aux, True, window_loss)._weighing(window_loss, sum(counts))
 
     def _run(self, program: Program, window: Sequence[list[Shard]]) -> tuple[list[Tensor], Any]:
         """Each micro-batch's loss, and the last one's aux."""

@@ -103,7 +103,8 @@ class ClosureDriver:
 class _Saved:
     def __init__(self, optimizer: Optimizer, params: list[Tensor]) -> None:
         self._weights = [(param, param.detach().clone()) for param in params]
-        states = {id(item.state): item.state for item in (optimizer, *inner_optimizers(optimizer).values())}
+        holders = (optimizer, *inner_optimizers(optimizer).values())
+        states = {id(item.state): item.state for item in holders if hasattr(item, "state")}
         same: dict[int, Any] = {id(param): param for param in params}
         self._states = [(state, copy.deepcopy(dict(state), same)) for state in states.values()]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import inspect
 import warnings
 from typing import Any, Callable, ContextManager, Literal, Mapping
 
@@ -40,6 +41,28 @@ class Forward:
         if self.loss_fn is None:
             return self.model(*args, **kwargs)
         return self.loss_fn(self.model, *args, **kwargs)
+
+
+def run_eagerly(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Any]:
+    """A tokenizer's output that is passed whole reaches the model as its `input_ids`, and fails far inside."""
+    try:
+        return forward(args, kwargs)
+    except (AttributeError, TypeError) as error:
+        loss_fn = getattr(forward.loss_fn, "fn", forward.loss_fn)
+        if loss_fn is None and args and isinstance(args[0], Mapping) and _takes_by_name(forward.model, args[0]):
+            raise StepError(
+                f"The model was given a {type(args[0]).__name__} as its first argument, but takes its entries by name. "
+                "Unpack it, as in `step(**batch)`."
+            ) from error
+        raise
+
+
+def _takes_by_name(model: nn.Module, batch: Mapping[Any, Any]) -> bool:
+    """In a wrapper, such as DDP's or PEFT's, the names show further in."""
+    outermost = internals.submodules(model)[:4]
+    return any(
+        not set(batch).isdisjoint(list(inspect.signature(module.forward).parameters)[:1]) for module in outermost
+    )
 
 
 def without_users_compile(forward: Forward) -> ContextManager[Any]:

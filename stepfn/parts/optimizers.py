@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, Sequence
+from typing import Any, Protocol, Sequence, Union, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -14,16 +14,29 @@ from ..body.norms import Verdict, clip_
 from ..core import internals
 from ..core.errors import StepError, bad_argument, one_or_many
 from ..core.gradients import Gradients, lent
+from .peculiar import Histories, attach
 from .prologues import only_reads_its_closure
 from .replicas import Replicas
 
 COUNTERS = ("step", "mu_product")
 
 
+@runtime_checkable
+class UpdateScheduler(Protocol):
+    """One of timm's."""
+
+    optimizer: Any
+
+    def step_update(self, num_updates: int) -> None: ...
+
+
+Scheduler = Union[LRScheduler, UpdateScheduler]
+
+
 def check_optimizers(optimizer: Any, model: nn.Module) -> tuple[Optimizer, ...]:
     fix = "pass a torch.optim.Optimizer, such as `torch.optim.AdamW(model.parameters())`, or a list of them"
-    optimizers = one_or_many("optimizer", optimizer, Optimizer, fix)
-    if not optimizers:
+    optimizers = one_or_many("optimizer", optimizer, object, fix)
+    if not optimizers or not all(hasattr(item, "param_groups") and hasattr(type(item), "step") for item in optimizers):
         raise bad_argument("optimizer", optimizer, fix)
     check_ownership(owned_parameters(optimizers), model)
     return optimizers
@@ -50,6 +63,20 @@ class Owned:
         return self if unchanged else Owned(optimizers, model, self._replicas)
 
 
+class Trained:
+    """The parameters that a step has trained at any time, though they be frozen now."""
+
+    def __init__(self) -> None:
+        self.params: set[Tensor] = set()
+        self._latest: list[bool] = []
+
+    def note(self, params: list[Tensor]) -> None:
+        flags = [param.requires_grad for param in params]
+        if flags != self._latest:
+            self._latest = flags
+            self.params.update(param for param in params if param.requires_grad)
+
+
 def check_ownership(params: list[Tensor], model: nn.Module) -> dict[Tensor, str]:
     """The name of each parameter; a tied one has the first."""
     names = {id(param): name for name, param in model.named_parameters()}
@@ -70,14 +97,16 @@ def check_ownership(params: list[Tensor], model: nn.Module) -> dict[Tensor, str]
     return {param: names[id(param)] for param in params}
 
 
-def check_schedulers(scheduler: Any, optimizers: Sequence[Optimizer]) -> tuple[LRScheduler, ...]:
+def check_schedulers(scheduler: Any, optimizers: Sequence[Optimizer]) -> tuple[Scheduler, ...]:
     fix = (
-        "pass a torch LRScheduler whose lengths are counted in updates. Step per-epoch, plateau and timm "
-        "schedulers in your own loop, where the step sees their new values"
+        "pass a torch LRScheduler whose lengths are counted in updates, or one of timm's with `t_in_epochs=False`. "
+        "Step per-epoch and plateau schedulers in your own loop, where the step sees their new values"
     )
-    schedulers = () if scheduler is None else one_or_many("scheduler", scheduler, LRScheduler, fix)
+    schedulers = () if scheduler is None else one_or_many("scheduler", scheduler, object, fix)
+    optimizers = [item for outer in optimizers for item in (outer, *inner_optimizers(outer).values())]
     for item in schedulers:
-        if isinstance(item, ReduceLROnPlateau):
+        is_timms = isinstance(item, UpdateScheduler) and not getattr(item, "t_in_epochs", False)
+        if not (is_timms or isinstance(item, LRScheduler)) or isinstance(item, ReduceLROnPlateau):
             raise bad_argument("scheduler", item, fix)
         if not any(item.optimizer is optimizer for optimizer in optimizers):
             raise StepError(
@@ -94,9 +123,12 @@ def inner_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
     return {name: value for name, value in vars(optimizer).items() if isinstance(value, Optimizer)}
 
 
-def step_eagerly(optimizers: Sequence[Optimizer], loss: Tensor, grads: Gradients, verdict: Verdict) -> None:
+def step_eagerly(
+    optimizers: Sequence[Optimizer], loss: Tensor, grads: Gradients, verdict: Verdict, histories: Histories = ()
+) -> None:
     if not verdict.skipped:
         clip_(grads.values(), verdict)
+        attach(histories, grads)
         with lent(grads, list(grads)):
             for optimizer in optimizers if loss.device.type in ("cuda", "mps") else ():
                 _take_back_counters(optimizer)
@@ -126,7 +158,10 @@ def _is_on_device(value: Any) -> bool:
     return isinstance(value, Tensor) and not value.is_cpu
 
 
-def advance(schedulers: Sequence[LRScheduler]) -> None:
+def advance(schedulers: Sequence[Scheduler], windows_closed: int) -> None:
     for scheduler in schedulers:
-        internals.mark_as_stepped(scheduler.optimizer)
-        scheduler.step()
+        if isinstance(scheduler, LRScheduler):
+            internals.mark_as_stepped(scheduler.optimizer)
+            scheduler.step()
+        else:
+            scheduler.step_update(windows_closed)

@@ -57,6 +57,7 @@ class Facts:
     tensors: int = 0  # that the optimizers own
     gradient_hooks: bool = False
     rule: bool = False
+    remembers: bool = False  # the rule has a state
     accumulates: bool = False
     counted: bool = False  # a micro-batch's weight is read from its loss
     weighs_on_host: bool = False
@@ -101,11 +102,12 @@ def why_apart(facts: Facts) -> str | None:
         (facts.gradient_hooks, "hooks see the gradients in between"),
         (facts.optimizer == "closure", "the optimizer is given a closure"),
         (facts.optimizer == "foreign", "the optimizer does some of its arithmetic in Python"),
-        (facts.rule and facts.accumulates, "the rule replays the window one micro-batch at a time"),
+        (facts.rule and facts.accumulates, "a rule joins only a window of one micro-batch"),
         (facts.weighs_on_host, "the loss is not one mean, so its count is worked out in between"),
         (_is_large(facts), "that compiles sooner for a model of this size"),
         (facts.rule and not facts.pure, "the loss changes Python state, so it must really be called for each pass"),
         (facts.in_bulk and not facts.records, "that compiles sooner for a GPU"),
+        (facts.records and facts.remembers, "the rule has a state, which a CUDA graph does not keep"),
         (facts.records and facts.validates, "the host must first see that a distribution's arguments were valid"),
         (facts.records and facts.rule and facts.draws, "the host must rewind the random stream for each pass"),
         (facts.records and facts.retuned, "a CUDA graph would fix the betas, momentum or decay, which keep changing"),

@@ -6,18 +6,20 @@ from typing import Any, NamedTuple, Sequence
 
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from ..body.close import Outcome
+from ..body.links import Rule
 from ..body.mean import Mean
+from ..body.memory import Memory, RuleState
 from ..body.norms import Policy
-from ..body.rules import GradRule
 from ..core import buffers
 from ..core.batches import Batch
 from ..core.counts import Basis, Count, CountFn
 from ..core.gradients import Gradients
 from .hooks import HookLists
 from .losses import Forward
+from .optimizers import Owned, Scheduler
+from .peculiar import Histories
 from .streams import Streams
 
 
@@ -25,9 +27,10 @@ class Recipe(NamedTuple):
     forward: Forward
     optimizer: Any  # as it was passed, for hook events
     optimizers: tuple[Optimizer, ...]
-    schedulers: tuple[LRScheduler, ...]
+    schedulers: tuple[Scheduler, ...]
     count_fn: CountFn | None
-    grad_rule: GradRule | None
+    grad_rule: Rule | None
+    rule_state: RuleState | None
     passes_closure: bool
     hooks: HookLists
     policy: Policy
@@ -35,7 +38,10 @@ class Recipe(NamedTuple):
     @property
     def replays(self) -> bool:
         """Whether a window may have to run again."""
-        return self.grad_rule is not None or self.passes_closure
+        return (self.grad_rule is not None and self.grad_rule.looks_again) or self.passes_closure
+
+    def memory(self, owned: Owned) -> Memory | None:
+        return None if self.rule_state is None else self.rule_state.memory(owned.names)
 
 
 class Closing(NamedTuple):
@@ -56,6 +62,7 @@ class Pass(NamedTuple):
     shared: Mean | None = None  # what it adds to the window, if replicas have a say; from a CUDA graph, the window
     divisors: Sequence[Count] = ()
     items: Count = 1
+    history: Gradients | None = None  # its gradients as they can be differentiated again
 
     def mean(self) -> Mean:
         return self.shared or Mean(self.loss, self.grads, self.items)
@@ -80,3 +87,4 @@ class Window(NamedTuple):
     buffers_before: buffers.Snapshot
     recorded: tuple[Recorded, ...]  # empty unless the window may be replayed
     basis: Basis | None = None  # the scale of its default weights
+    histories: Histories = ()

@@ -7,18 +7,19 @@ import copy
 import os
 import types
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Collection, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from ..core.errors import StepError, bad_argument, misfit, require_keys
-from ..distributed import plain_names, plain_parameters, share_of
+from ..distributed import plain_parameters, share_of
 from ..parts.optimizers import inner_optimizers
 from ..parts.recipe import Recipe
 from .files import write_atomically
 from .schedulers import load_scheduler, scheduler_state
+from .weights import check_weights, frozen_names, load_weights, take_out, weights_of
 
 FORMAT = 2
 
@@ -52,19 +53,27 @@ def _checked(state: Any) -> dict[str, Any]:
     return state
 
 
-def objects_state(recipe: Recipe) -> dict[str, Any]:
+def objects_state(recipe: Recipe, trained: Collection[Tensor] = (), frozen: bool = True) -> dict[str, Any]:
     """The model, the optimizers and the schedulers. Like their own state dicts, it shares their tensors."""
-    model, plain_name = recipe.forward.model, plain_names(recipe.forward.model)
-    names = {id(param): name for name, param in plain_parameters(model).items()}
-    state = model.state_dict()
+    params = plain_parameters(recipe.forward.model)
+    since_frozen = [name for name, param in params.items() if not param.requires_grad and param in trained]
+    names = {id(param): name for name, param in params.items()}
+    weights = weights_of(recipe.forward.model)
     return {
         "format": FORMAT,
-        "model": {plain_name(key): value for key, value in state.items()},
+        **({} if frozen else {"frozen": take_out(weights, frozen_names(recipe.forward.model, trained))}),
+        **({"once_trained": since_frozen} if since_frozen else {}),
+        "model": weights,
         "optimizers": [_optimizer_state(optimizer, names) for optimizer in recipe.optimizers],
         "schedulers": [
             {"class": type(scheduler).__name__, "state": scheduler_state(scheduler)} for scheduler in recipe.schedulers
         ],
     }
+
+
+def once_trained(recipe: Recipe, state: Mapping[str, Any]) -> list[Tensor]:
+    params = plain_parameters(recipe.forward.model)
+    return [params[name] for name in state.get("once_trained", ()) if name in params]
 
 
 def check_format(state: Any) -> None:
@@ -82,7 +91,7 @@ def check_objects(recipe: Recipe, state: Any) -> None:
         raise misfit('it is sharded. To take only the weights, load its "model" with torch.distributed.checkpoint')
     require_keys(state, ("model", "optimizers", "schedulers"), "The state")
     ours = objects_state(recipe)
-    _check_model(ours["model"], state["model"])
+    check_weights(ours["model"], state["model"], state.get("frozen", {}), "model")
     for part, keys in (("optimizers", ("class", "parameters")), ("schedulers", ("class",))):
         for item in state[part]:
             require_keys(item, (*keys, "state"), f"One of the state's {part}")
@@ -107,11 +116,7 @@ def load_objects(recipe: Recipe, state: Mapping[str, Any]) -> None:
         with contextlib.suppress(ValueError):  # a wrapper may refuse its own state from before its first step
             _load_optimizers(recipe, before)
         raise misfit(f"an optimizer or a scheduler refused it ({error!r})") from error
-    model, plain_name = recipe.forward.model, plain_names(recipe.forward.model)
-    weights = model.state_dict()  # for its keys and its version marks
-    for key in weights:
-        weights[key] = state["model"][plain_name(key)]
-    model.load_state_dict(weights)
+    load_weights(recipe.forward.model, state["model"])
 
 
 def _load_optimizers(recipe: Recipe, state: Mapping[str, Any]) -> None:
@@ -140,6 +145,10 @@ def _optimizer_state(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str
 
 def _own_method(optimizer: Optimizer, name: str) -> Any:
     """ZeRO's state dict needs a collective, and the optimizer inside it has this rank's moments, so it gets torch's."""
+    if not hasattr(optimizer, name):
+        raise StepError(
+            f"{type(optimizer).__name__} has no `{name}`, so the step cannot be saved or loaded. Give it one."
+        )
     return types.MethodType(getattr(Optimizer, name), optimizer) if share_of(optimizer) else getattr(optimizer, name)
 
 
@@ -149,15 +158,5 @@ def _entries(optimizer_state: Mapping[str, Any]) -> int:
 
 def _wrapped(optimizer: Optimizer) -> dict[str, Optimizer]:
     """Optimizers inside a wrapper such as SAM's, whose moments its own state dict may leave out."""
-    return {name: inner for name, inner in inner_optimizers(optimizer).items() if inner.state is not optimizer.state}
-
-
-def _check_model(ours: Mapping[str, Any], theirs: Any) -> None:
-    require_keys(theirs, list(ours), "The state's model")
-    unknown = [key for key in theirs if key not in ours]
-    if unknown:
-        raise misfit(f"its model has the unknown keys {unknown}")
-    for key, value in ours.items():
-        sized = isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
-        if sized and getattr(theirs[key], "shape", None) != value.shape:
-            raise misfit(f"its {key!r} does not have the shape {tuple(value.shape)}")
+    own = getattr(optimizer, "state", None)
+    return {name: inner for name, inner in inner_optimizers(optimizer).items() if inner.state is not own}

@@ -17,6 +17,7 @@ from ..core.errors import StepError, misfit, require_keys
 from ..core.trees import is_plain, map_leaves
 from ..distributed import plain_names, plain_parameters
 from ..parts.backend import Backend
+from ..parts.peculiar import is_private
 from ..parts.prologues import only_reads_its_closure
 from ..parts.recipe import Recipe, Recorded, Window
 from ..parts.replicas import Replicas
@@ -32,6 +33,8 @@ class Progress(NamedTuple):
     health: Health
     streams: Streams | None
     window: Window | None
+    accumulate: int
+    is_resized: bool  # whether the user has set `accumulate` since building the step
 
 
 def encode(progress: Progress, recipe: Recipe, backend: Backend, replicas: Replicas | None) -> dict[str, Any]:
@@ -44,7 +47,8 @@ def encode(progress: Progress, recipe: Recipe, backend: Backend, replicas: Repli
         "backend": backend.name,
         "rank": replicas and replicas.rank,
         "world_size": replicas and replicas.size,
-        "window": window and _encode_window(window, recipe),
+        "window": window and _encode_window(window, recipe, progress.accumulate),
+        **({"accumulate": progress.accumulate} if progress.is_resized else {}),
     }
 
 
@@ -63,30 +67,38 @@ def decode(
     scale = LossScale(*saved["scale"]) if health.scale and saved["scale"] else health.scale
     rank, size = (None, None) if replicas is None else (replicas.rank, replicas.size)
     same_rank, same_device = state["rank"] == rank, state["backend"] == backend.name
-    window = None
+    window, accumulate = None, state.get("accumulate", recipe.policy.accumulate)
     if state["window"] is not None:
         if not same_rank:
             raise misfit(f"its open window belongs to rank {state['rank']}")
         if state.get("world_size", size) != size:
             raise misfit(f"its open window is one of {state['world_size']} ranks' parts; save after a `flush()`")
-        window = _decode_window(state["window"], state["windows"], recipe, backend.device, same_device)
+        window = _decode_window(state["window"], state["windows"], recipe, accumulate, backend.device, same_device)
     streams = decode_streams(state["random"], same_device) if same_rank else None
-    return Progress(state["calls"], state["windows"], Health(saved["streak"], saved["alarm"], scale), streams, window)
+    health = Health(saved["streak"], saved["alarm"], scale)
+    return Progress(state["calls"], state["windows"], health, streams, window, accumulate, "accumulate" in state)
 
 
 def copied_to(device: torch.device | str, tree: Any) -> Any:
+    """A tensor that is in it twice is copied once."""
+    copies: dict[int, Tensor] = {}
+
     def copied(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             if torch.nn.parameter.is_lazy(leaf):
                 raise StepError("The model has lazy modules with no weights yet. Run a forward pass before saving.")
-            return leaf.detach().to(device, copy=True)
+            if id(leaf) not in copies:
+                copies[id(leaf)] = leaf.detach().to(device, copy=True)
+            return copies[id(leaf)]
         # A schedule written with numpy leaves its scalars about, which a safe load refuses.
         return leaf.item() if type(leaf).__module__ == "numpy" and leaf.ndim == 0 else copy.deepcopy(leaf)
 
     return map_leaves(copied, tree)
 
 
-def _encode_window(window: Window, recipe: Recipe) -> dict[str, Any]:
+def _encode_window(window: Window, recipe: Recipe, accumulate: int) -> dict[str, Any]:
+    if window.histories or any(map(is_private, recipe.optimizers)):
+        raise StepError("The optimizer needs more of the open window than a state can hold. `flush()` first.")
     model, plain_name = recipe.forward.model, plain_names(recipe.forward.model)
     names = {param: name for name, param in plain_parameters(model).items()}
     places = {(id(slots), key): name for name, (slots, key) in buffers.places(model).items()}
@@ -97,7 +109,8 @@ def _encode_window(window: Window, recipe: Recipe) -> dict[str, Any]:
             "`torch.load(weights_only=True)` would refuse. Save after `flush()`, or pass tensors, lists and dicts."
         )
     return {
-        "settings": _settings(recipe),
+        "settings": _settings(recipe, accumulate),
+        **({} if accumulate == recipe.policy.accumulate else {"divisor": recipe.policy.accumulate}),
         "micro_batches": window.micro_batches,
         "loss": window.mean.loss,
         "items": window.mean.items,
@@ -109,12 +122,16 @@ def _encode_window(window: Window, recipe: Recipe) -> dict[str, Any]:
     }
 
 
-def _decode_window(saved: Any, number: int, recipe: Recipe, device: torch.device, same_device: bool) -> Window:
+def _decode_window(
+    saved: Any, number: int, recipe: Recipe, accumulate: int, device: torch.device, same_device: bool
+) -> Window:
     require_keys(saved, WINDOW_KEYS, "The state's window")
-    if not recipe.replays and any(map(only_reads_its_closure, recipe.optimizers)):  # release 0.1.0 kept batches for it
+    # Release 0.1.0 kept batches for every rule and closure.
+    if not recipe.replays and (recipe.grad_rule or any(map(only_reads_its_closure, recipe.optimizers))):
         saved = {**saved, "recorded": [], "settings": {**saved["settings"], "replays": False}}
-    if saved["settings"] != _settings(recipe):
-        raise misfit(f"its open window was built with {saved['settings']}, and this step has {_settings(recipe)}")
+    settings = _settings(recipe, accumulate)
+    if saved["settings"] != settings:
+        raise misfit(f"its open window was built with {saved['settings']}, and this step has {settings}")
     if saved["recorded"] and not same_device:
         raise misfit("its open window must be replayed with the random numbers of another kind of device")
     model, plain_name = recipe.forward.model, plain_names(recipe.forward.model)
@@ -122,6 +139,9 @@ def _decode_window(saved: Any, number: int, recipe: Recipe, device: torch.device
     places = {plain_name(name): place for name, place in buffers.places(model).items()}
     require_keys({**params, **places}, [*saved["grads"], *saved["buffers"]], "This step's model")
     values = copied_to(device, {key: saved[key] for key in ("loss", "items", "last_loss", "grads", "buffers")})
+    if settings["fp16"]:  # the gradients carry the loss scale over the `accumulate` that their step was built with
+        ratio = saved.get("divisor", accumulate) / recipe.policy.accumulate
+        values["grads"] = {name: grad * ratio for name, grad in values["grads"].items()}
     before = [(*places[name], tensor) for name, tensor in values["buffers"].items()]
     return Window(
         number,
@@ -145,10 +165,10 @@ def _decode_recorded(saved: list[Any], model: nn.Module, device: torch.device) -
     return Recorded(Batch(args, kwargs), items, decode_streams(streams, same_device=True), modes)
 
 
-def _settings(recipe: Recipe) -> dict[str, Any]:
+def _settings(recipe: Recipe, accumulate: int) -> dict[str, Any]:
     """What an open window's contents depend on."""
     return {
-        "accumulate": recipe.policy.accumulate,
+        "accumulate": accumulate,
         "fp16": recipe.forward.precision == "fp16",
         "skip_nonfinite": recipe.policy.skip_nonfinite,
         "replays": recipe.replays,

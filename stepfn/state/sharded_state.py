@@ -70,6 +70,8 @@ def _places(state: dict[str, Any]) -> Iterator[tuple[str, str, dict[Any, Any], A
     """Where a shard may be: its section and name when packed, and the dict and the key that hold it in `state`."""
     for section, holder in (("model", state["model"]), ("grads", state["window"]["grads"] if state["window"] else {})):
         yield from ((section, name, holder, name) for name in holder)
+    for part, holder in (("rule", state.get("rule", {})), ("average", state.get("average", {}).get("target", {}))):
+        yield from (("moments", f"{part}:{name}", holder, name) for name in holder)
     for saved in state["optimizers"]:
         names = [name for group in saved["parameters"] for name in group]
         for index, moments in saved["state"]["state"].items():

@@ -11,16 +11,33 @@ from typing import Any, Callable, Iterator, TypeVar, cast
 from torch import nn
 
 from ..core import internals
+from ..core.counts import Basis
 from ..core.errors import StepError
 from ..core.interrupts import protected
 from ..distributed import replicas_of
 from ..parts.backend import Backend
 from ..parts.losses import Forward, refuse_outer_autocast
 from ..parts.recipe import Recipe
+from ..parts.replicas import Replicas
 from .compilation import Compilation, CompileMode
 
 Self = TypeVar("Self", bound="Step")
 Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+class NoSuchSetting(StepError, AttributeError):
+    pass
+
+
+class Weighed:
+    """What an output keeps for `mean_loss`."""
+
+    _basis: Basis | None = None
+    _replicas: Replicas | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A process group cannot be pickled."""
+        return {name: value for name, value in vars(self).items() if name != "_replicas"}
 
 
 def in_turn(method: Method) -> Method:
@@ -59,6 +76,14 @@ class Step:
         """Free the compiled graphs. The step cannot be called afterwards."""
         self._closed = True
         self._compilation.release()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name[0] != "_" and not hasattr(type(self), name):
+            raise NoSuchSetting(
+                f"A step has no setting {name!r}. Only a train step's `accumulate` can be changed; for the others, "
+                "build a new step."
+            )
+        object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._settings}): {'closed' if self._closed else self._status()[0]}"

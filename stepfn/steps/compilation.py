@@ -18,6 +18,7 @@ from ..core.errors import StepError, cannot_compile, check_choice, first_line
 from ..parts.backend import Backend, Compilers
 from ..parts.losses import Forward, without_users_compile
 from ..parts.optimizers import Owned
+from ..parts.peculiar import eager_only
 from ..parts.plan import LOSS, STEP, TUNING, UPDATE, Facts, Planner, why_apart
 from ..parts.recipe import Recipe
 from ..parts.replicas import Replicas
@@ -130,6 +131,8 @@ class Compilation:
         with stepping_down(planner, STEP):
             if torch.__version__ < OLDEST_TORCH:  # type: ignore[operator]
                 raise RuntimeError(f"compiling needs torch 2.9 or later, and this is {torch.__version__}")
+            if self._recipe is not None and (reason := eager_only(self._recipe.optimizers)):
+                raise RuntimeError(reason)
             from ..compiler.captured import Captured
 
             compilers = Compilers(self._backend.graph_compiler(), None)
@@ -165,6 +168,7 @@ def _facts_of(recipe: Recipe, replicas: Replicas | None) -> Facts:
         optimizer="closure" if recipe.passes_closure else "opaque",
         gradient_hooks=bool(recipe.hooks.after_backward or recipe.hooks.before_update),
         rule=recipe.grad_rule is not None,
+        remembers=recipe.rule_state is not None,
         accumulates=recipe.policy.accumulate > 1,
         ranks=None if replicas is None else replicas.why_split,
         weights=0 if replicas is None else sum(param.numel() for param in recipe.forward.model.parameters()),

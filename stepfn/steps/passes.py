@@ -22,7 +22,9 @@ from ..core.interrupts import holding
 from ..core.trees import detached, detached_tensor
 from ..parts.backend import Backend
 from ..parts.hooks import Hook, HookEvent, emit
+from ..parts.losses import run_eagerly
 from ..parts.optimizers import Owned
+from ..parts.peculiar import gradients_with_history, is_second_order
 from ..parts.recipe import Closing, Pass, Recipe, Recorded, Window
 from ..parts.replicas import Overlap, Place, Receive, Replicas, running
 from ..parts.streams import get_streams, set_streams
@@ -40,6 +42,7 @@ class Passes:
         self._recipe = recipe
         self._backend = backend
         self._compilation = compilation
+        self._keeps_history = any(map(is_second_order, recipe.optimizers))
 
     def record(self, batch: Batch) -> Recorded:
         return Recorded(copy_batch(batch), 0, get_streams(self._backend), self._modes())
@@ -102,15 +105,22 @@ class Passes:
             overlap.abandon()  # a program may have failed halfway
         with self._compilation.around_python(batch):
             with self._backend.eager_context(), watching(counted, recipe.forward.model) as divisors_of, holding(False):
-                loss, aux = recipe.forward(*batch)
-            aux, items = detached(aux), items(divisors_of(loss)) if callable(items) else items
+                loss, aux = run_eagerly(recipe.forward, *batch)
+            divisors = divisors_of(loss)
+            aux, items = detached(aux), items(divisors) if callable(items) else items
             params, scale, empty = self.owned.params, grad_scale(health, recipe.policy), is_zero_on_host(items)
             with contextlib.nullcontext() if overlap is None else overlap.around_backward(loss, items):
                 shared = None if self._replicas is None else self._replicas.differentiate(loss, items, params, scale)
-            grads = shared.grads if shared else {} if empty else gradients_of(loss, params, scale)
+            history = gradients_with_history(loss, params) if self._keeps_history and not empty else None
+            if history is not None:
+                grads = {param: grad.detach() * (1.0 if scale is None else scale) for param, grad in history.items()}
+            else:
+                grads = shared.grads if shared else {} if empty else gradients_of(loss, params, scale)
         routine = not empty if captured is None else captured.ran_eagerly()
         # What is a one-off here may be the rule on another rank, and all must take the same route.
-        return Pass(detached_tensor(loss), aux, grads, None, routine or shared is not None, shared, items=items)
+        return Pass(
+            detached_tensor(loss), aux, grads, None, routine or shared is not None, shared, divisors, items, history
+        )
 
     def replay(self, window: Window, health: Health, indices: Iterator[int], weights: Gradients | None = None) -> Mean:
         """The window's loss and unscaled gradient with `weights` in place, leaving no trace."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from functools import partial
 from typing import Any, Mapping, NamedTuple, Sequence
 
@@ -14,26 +15,47 @@ from ..body.mean import Mean, merge
 from ..body.rules import apply_rule
 from ..core import buffers
 from ..core.batches import Batch
-from ..core.counts import BY_ROWS, Basis, Count, basis_of, count_items, is_zero_on_host, known_rows, weight_among
-from ..core.errors import StepError
+from ..core.counts import (
+    BY_ROWS,
+    Basis,
+    Count,
+    basis_of,
+    count_items,
+    is_zero_on_host,
+    known_rows,
+    weight_among,
+)
+from ..core.errors import StepError, check_choice, check_positive_int
 from ..core.gradients import take_gradients
 from ..core.interrupts import holding
 from ..parts.backend import Backend
 from ..parts.closures import ClosureDriver
 from ..parts.hooks import emit
-from ..parts.optimizers import advance, step_eagerly
+from ..parts.optimizers import Trained, advance, step_eagerly
+from ..parts.peculiar import clears_more, is_private, undoing_samples
 from ..parts.recipe import Closing, Recipe, Recorded, Window
-from ..parts.replicas import Place
+from ..parts.replicas import Place, Replicas
 from ..parts.streams import get_streams, set_streams
-from ..state.checkpoint import check_objects, load_objects, objects_state
+from ..state.checkpoint import check_objects, load_objects, objects_state, once_trained
+from ..state.extras import Extras, check_extras, extras_state, load_extras
 from ..state.progress import Progress, copied_to, decode, encode
 from ..state.sharded_state import pack, unpack
-from .base import Step, in_turn, warn_of_dropped
+from .averaging import Average, Ema
+from .base import Step, Weighed, in_turn, warn_of_dropped
 from .compilation import CompileMode
 from .passes import Passes, Weigh
 
 
-class StepOutput(NamedTuple):
+class _StepFields(NamedTuple):
+    loss: Tensor
+    aux: Any
+    closed_window: bool
+    window_loss: Tensor | None = None
+    grad_norm: Tensor | None = None
+    skipped: Tensor | None = None
+
+
+class StepOutput(_StepFields, Weighed):
     """The result of one call. Its tensors are detached, on the device, and never change later.
 
     Attributes:
@@ -45,12 +67,14 @@ class StepOutput(NamedTuple):
         skipped: Whether its update was withheld.
     """
 
-    loss: Tensor
-    aux: Any
-    closed_window: bool
-    window_loss: Tensor | None = None
-    grad_norm: Tensor | None = None
-    skipped: Tensor | None = None
+    _share: tuple[Any, ...] = ()
+
+    def _weighing(
+        self, loss: Tensor, count: Count | None, basis: Basis | None = None, replicas: Replicas | None = None
+    ) -> StepOutput:
+        """Note what this call adds to a `mean_loss`."""
+        self._share, self._basis, self._replicas = (loss, count), basis, replicas
+        return self
 
 
 class TrainStep(Step):
@@ -60,12 +84,16 @@ class TrainStep(Step):
     leaves the open window as it was.
     """
 
-    def __init__(self, recipe: Recipe, backend: Backend, compile: CompileMode) -> None:
+    def __init__(self, recipe: Recipe, backend: Backend, compile: CompileMode, average: Ema | None = None) -> None:
         super().__init__(recipe.forward, backend, compile, f", accumulate={recipe.policy.accumulate}", recipe)
-        counts_matter = recipe.policy.accumulate > 1 or self._ranks is not None
-        self._counts_from_loss = counts_matter and recipe.count_fn is None
-        self._compilation.learn(counted=self._counts_from_loss)
         self._recipe = recipe
+        self._set_length(recipe.policy.accumulate)
+        self._counts_from_loss = self._is_resized = self._in_window = False
+        self._follow_length()
+        self._is_private = any(map(is_private, recipe.optimizers))
+        self._trained = Trained()
+        self._average = None if average is None else Average(average, recipe.forward.model, backend.device)
+        self._to_clear = list(filter(clears_more, recipe.optimizers))
         self._passes = Passes(recipe, backend, self._compilation, self._ranks)
         self._health = initial_health(backend.device, recipe.forward.precision == "fp16", recipe.policy.accumulate)
         self._alarm = Alarm(backend.device)
@@ -77,7 +105,37 @@ class TrainStep(Step):
         self._latest_basis: Basis | None = None
         self._replays = recipe.replays
         # The window must survive user code or a collective that raises.
-        self._closing_may_fail = any((recipe.hooks.before_update, recipe.replays, self._ranks))
+        self._closing_may_fail = any((recipe.hooks.before_update, recipe.grad_rule, recipe.replays, self._ranks))
+        # Of the call in progress: what its loss was divided by, and how far the average is to move.
+        self._divisors: Sequence[Count] = ()
+        self._rate: float | Tensor = 0.0
+
+    @property
+    def accumulate(self) -> int:
+        """Calls per update. It can be set between windows."""
+        return self._length
+
+    @accumulate.setter
+    def accumulate(self, length: int) -> None:
+        with self._turn:
+            length = check_positive_int("accumulate", length)
+            if length != self._length and (self.pending or self._in_window):
+                raise StepError(
+                    "`accumulate` cannot change inside a window. Set it when `step.pending` is 0, or `flush()` first."
+                )
+            self._set_length(length)
+            self._is_resized = True
+
+    def _set_length(self, length: int) -> None:
+        """The policy keeps the first length, as fp16's divisor, so that compiled programs stay as they are."""
+        self._length = length
+        self._settings = re.sub(r"accumulate=\d+", f"accumulate={length}", self._settings)
+
+    def _follow_length(self) -> None:
+        """Once counts are read from the loss they stay so, which keeps the programs that do."""
+        counts_matter = self._length > 1 or self._ranks is not None
+        self._counts_from_loss |= counts_matter and self._recipe.count_fn is None
+        self._compilation.learn(accumulates=self._length > 1, counted=self._counts_from_loss)
 
     @property
     def pending(self) -> int:
@@ -89,19 +147,35 @@ class TrainStep(Step):
         self._prepare()
         batch = self._place(args, kwargs)
         count = count_items(self._recipe.count_fn, batch)
+        if self._is_resized:
+            self._follow_length()
         self._compilation.next_call(self._passes.owned)
+        self._trained.note(self._passes.owned.params)
+        self._divisors, self._rate = (), self._next_rate(self.pending + 1 == self._length)
+        self._in_window = True
+        try:
+            output = self._call(batch, count)
+        finally:
+            self._in_window = False
+        basis = basis_of(batch, count, self._divisors) if self._divisors else Basis(count, ())
+        return output._weighing(output.loss, count, None if self._recipe.count_fn else basis, self._ranks)
+
+    def _call(self, batch: Batch, count: Count | None) -> StepOutput:
         if self._compilation.replays_calls and (output := self._replay_call(batch, count)) is not None:
             return output
-        if not self._replays:
+        if not (self._replays or self._recipe.grad_rule or self._is_private):
             starts = self._window is None and self._recipe.policy.skip_nonfinite
             return self._add(batch, count, buffers.snapshot(self._recipe.forward.model) if starts else [], None)
         saved = buffers.snapshot(self._recipe.forward.model)
         windows_closed = self._windows_closed
+        forget_samples = undoing_samples(self._recipe.forward.model) if self._is_private else None
         try:
-            return self._add(batch, count, saved, self._passes.record(batch))
+            return self._add(batch, count, saved, self._passes.record(batch) if self._replays else None)
         except BaseException:
             if self._windows_closed == windows_closed:  # a replay could not repeat this call's effect on them
                 buffers.restore(saved)
+                if forget_samples is not None:
+                    forget_samples()
             raise
 
     @in_turn
@@ -114,16 +188,32 @@ class TrainStep(Step):
         if self._closing_may_fail:
             copies = {param: grad.clone() for param, grad in window.mean.grads.items()}
             window = window._replace(mean=window.mean._replace(grads=copies))
-        return self._close_window(window, aux=None, routine=False)
+        self._rate = self._next_rate(closes=True)
+        output = self._close_window(window, aux=None, routine=False)
+        return output._weighing(output.loss, 0, None, self._ranks)  # its loss has been counted
 
     @in_turn
-    def state_dict(self) -> dict[str, Any]:
-        """A copy, on the host, of all that the step needs to go on exactly, from any place in a window."""
+    def state_dict(self, frozen: bool = True) -> dict[str, Any]:
+        """A copy, on the host, of all that the step needs to go on exactly, from any place in a window.
+
+        Args:
+            frozen: `False` leaves out the frozen parameters. The state then loads only onto the same ones.
+        """
+        check_choice("frozen", frozen, (True, False))
         self._prepare()
         recipe, backend = self._recipe, self._backend
-        now = Progress(self._compilation.calls, self._windows_closed, self._health, get_streams(backend), self._window)
-        own = encode(now, recipe, backend, self._ranks)
-        state: dict[str, Any] = copied_to("cpu", {**objects_state(recipe), **own})
+        progress = (
+            self._windows_closed,
+            self._health,
+            get_streams(backend),
+            self._window,
+            self._length,
+            self._is_resized,
+        )
+        own = encode(Progress(self._compilation.calls, *progress), recipe, backend, self._ranks)
+        objects = objects_state(recipe, self._trained.params, frozen)
+        extras = extras_state(self._extras(), objects.get("frozen", {}))
+        state: dict[str, Any] = copied_to("cpu", {**objects, **extras, **own})
         if self._ranks is not None and self._ranks.sharded:
             return pack(state, recipe.optimizers)
         return state
@@ -139,9 +229,20 @@ class TrainStep(Step):
         if self._ranks is not None and self._ranks.sharded:
             state = unpack(state)
         check_objects(self._recipe, state)
+        extras = self._extras()
+        check_extras(extras, state)
         saved = decode(state, self._recipe, self._backend, self._ranks, self._health)
+        restarts = "average" not in state and self._average is not None and self._average.is_a_copy()
         load_objects(self._recipe, state)
-        calls, self._windows_closed, self._health, streams, self._window = saved
+        self._trained.params.update(once_trained(self._recipe, state))
+        if self._recipe.rule_state is not None and "rule" not in state:
+            self._recipe.rule_state.forget()
+        updates = load_extras(extras, state, self._recipe.forward.model if restarts else None)
+        if self._average is not None:
+            self._average.resume_at(updates, self._backend.device)
+        calls, self._windows_closed, self._health, streams, self._window, length, self._is_resized = saved
+        self._set_length(length)
+        self._follow_length()
         self._compilation.resume_at(calls)
         self._alarm.forget()
         if streams is not None:
@@ -155,6 +256,17 @@ class TrainStep(Step):
         dropped, self._window = self.pending, None
         self._alarm.warn(self._health.alarm)
         warn_of_dropped(dropped)
+
+    def _extras(self) -> Extras:
+        self._recipe.memory(self._passes.owned)
+        average, rule = self._average, None if self._recipe.rule_state is None else self._recipe.rule_state.tensors
+        if average is None:
+            return Extras(rule, None, 0)
+        average.rest()
+        return Extras(rule, average.target, int(average.updates))
+
+    def _next_rate(self, closes: bool) -> float | Tensor:
+        return self._average.next_rate() if closes and self._average is not None else 0.0
 
     def _prepare(self) -> None:
         self._check_usable()
@@ -181,7 +293,7 @@ class TrainStep(Step):
             basis = basis or (None if is_zero_on_host(items) else new)
             return items
 
-        closes, items = size == self._recipe.policy.accumulate, 1 if count is None else count
+        closes, items = size == self._length, 1 if count is None else count
         weight: Count | Weigh = items
         closing = Closing(mean, items) if closes else None
         if self._counts_from_loss and count != 0:
@@ -191,13 +303,16 @@ class TrainStep(Step):
             result = self._passes.run_last(batch, weight, self._health, mean, Place(self._windows_closed, size))
         else:
             result = self._passes.run(batch, weight, self._health, closing)
+        self._divisors = result.divisors
         if result.outcome is not None:
             return self._finish(result.loss, result.aux, size, saved, result.outcome)
         added = result.mean()
         may_fail = bool(self._recipe.hooks.after_backward) or (closes and self._closing_may_fail)
         mean = added if reduces else merge(mean, added if closes else added._replace(loss=added.loss.clone()), may_fail)
         recorded += () if record is None else (record._replace(items=result.items),)
-        window = Window(self._windows_closed, mean, size, result.loss, saved, recorded, basis)
+        histories = earlier.histories if earlier else ()
+        histories += () if result.history is None else ((result.history, result.items),)
+        window = Window(self._windows_closed, mean, size, result.loss, saved, recorded, basis, histories)
         del earlier, closing  # so that the update can have the memory of the window as it was
         self._passes.after_backward(window, self._health)
         if closes:
@@ -207,7 +322,7 @@ class TrainStep(Step):
     def _replay_call(self, batch: Batch, count: Count | None) -> StepOutput | None:
         """`_add` as one CUDA graph. `None` if there is none for this call, and then nothing has run."""
         earlier, size, policy = self._window, self.pending + 1, self._recipe.policy
-        basis, closes, captured = earlier and earlier.basis, size == policy.accumulate, self._compilation.captured
+        basis, closes, captured = earlier and earlier.basis, size == self._length, self._compilation.captured
         items = None if self._counts_from_loss else 1 if count is None else count
         if captured is None or is_zero_on_host(1 if count is None else count):
             return None
@@ -220,6 +335,7 @@ class TrainStep(Step):
         result = captured.replay_call(batch, self._passes.owned, self._health, closing, closes)
         if result is None:
             return None
+        self._divisors = result.divisors
         if result.outcome is not None:
             return self._finish(result.loss, result.aux, size, saved, result.outcome)
         basis = basis or (basis_of(batch, count, result.divisors) if items is None else None)
@@ -262,16 +378,17 @@ class TrainStep(Step):
                     return apply_update(health, recipe.policy, optimize, mean, tainted)
             self._window = None  # clipping and the optimizer use up its gradients
             outcome = self._compilation.update(mean, passes.owned, health, tainted, routine)
-            return outcome or apply_update(
-                health, recipe.policy, partial(step_eagerly, recipe.optimizers, mean.loss), mean, tainted
-            )
+            eagerly = partial(step_eagerly, recipe.optimizers, mean.loss, histories=window.histories)
+            return outcome or apply_update(health, recipe.policy, eagerly, mean, tainted)
 
-        rule = None
+        rule, memory = None, recipe.memory(passes.owned)
         if recipe.grad_rule is not None:
-            settings = (recipe.grad_rule, passes.owned.names, replay, recipe.policy.skip_nonfinite)
+            settings = (recipe.grad_rule, passes.owned.names, replay, recipe.policy.skip_nonfinite, memory)
             rule = passes.user_code()(partial(apply_rule, *settings))
         scale, reduce = grad_scale(health, recipe.policy), None if reduced else partial(passes.reduce, window)
         outcome = close_window(window.mean, scale, update, reduce, rule, show if recipe.hooks.before_update else None)
+        if memory is not None:
+            memory.keep_unless(outcome.skipped)
         return self._finish(window.last_loss, aux, window.micro_batches, window.buffers_before, outcome)
 
     def _before_update(self, window: Window) -> bool:
@@ -285,13 +402,17 @@ class TrainStep(Step):
 
     def _finish(self, loss: Tensor, aux: Any, size: int, saved: buffers.Snapshot, outcome: Outcome) -> StepOutput:
         window_loss, grad_norm, skipped, self._health = outcome
-        self._window = None
+        self._window, self._in_window = None, False
         buffers.restore_if(skipped, saved)
         if self._ranks is not None:
             self._ranks.share_buffers()
+        if self._average is not None:
+            self._average.follow(self._rate, skipped)
+        for optimizer in self._to_clear:
+            optimizer.zero_grad()
         number = self._windows_closed
         self._windows_closed += 1
-        advance(self._recipe.schedulers)
+        advance(self._recipe.schedulers, self._windows_closed)
         self._backend.barrier()
         if self._recipe.hooks.after_update:
             details = {"window_loss": window_loss, "grad_norm": grad_norm, "skipped": skipped}

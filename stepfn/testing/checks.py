@@ -10,13 +10,14 @@ from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 from torch import Tensor, nn
 
-from ..body.rules import GradRule
+from ..body.links import AnyRule
 from ..core.counts import CountFn
 from ..core.errors import StepError, bad_argument, one_or_many
 from ..distributed import plain_names
 from ..parts.losses import LossFn
 from ..parts.report import FOUND
 from ..steps.base import Step, eval_mode
+from ..steps.predict import PredictStep
 from ..steps.train import StepOutput, TrainStep
 from .batches import check_batches, cut_in_two
 from .comparisons import check_tolerances, differences_of, fail_on, identical, listed
@@ -89,7 +90,7 @@ def assert_accumulates(
     *,
     loss_fn: LossFn | None = None,
     count_fn: CountFn | None = None,
-    grad_rule: GradRule | None = None,
+    grad_rule: AnyRule | None = None,
     parts: Iterable[Any] | None = None,
     training: bool = False,
     rtol: float = 1e-4,
@@ -156,9 +157,9 @@ def assert_agree(
 
 
 @contextlib.contextmanager
-def assert_no_recompile(step: Step) -> Iterator[None]:
+def assert_no_recompile(step: Step | PredictStep) -> Iterator[None]:
     """Assert that a train or eval step compiles nothing again within the block. Its first compiles are allowed."""
-    if not isinstance(step, Step):
+    if not isinstance(step, (Step, PredictStep)):
         raise bad_argument("step", step, "pass a train step or an eval step")
     known = step.explain().splitlines()
     yield

@@ -18,6 +18,7 @@ def live_tensors():
 
 
 @pytest.mark.kernels
+@pytest.mark.long
 def test_memory_is_flat_over_ten_thousand_steps(setup):
     if setup.backend == "xla" or null_cuda.IS_LOADED:
         pytest.skip("ten thousand steps take minutes on XLA's CPU device and on the null CUDA driver")

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import stepfn
 
-from ..harness import Twins, assert_wholly_compiled, batch, batches, compiles, cross_entropy
+from ..harness import CAPTURES_GRADIENTS, Twins, assert_wholly_compiled, batch, batches, compiles, cross_entropy
 from .test_capture import branching
 from .test_kernels import most_bytes_held
 from .test_modules import train_in_modules
@@ -144,6 +144,7 @@ def every_float32():
 
 
 @pytest.mark.kernels
+@pytest.mark.skipif(not CAPTURES_GRADIENTS, reason="torch 2.9 does not capture gradients inside a loss")
 def test_exp_and_gelu_over_all_of_float32(cpu):
     def functions(x):
         x = x.detach().requires_grad_()

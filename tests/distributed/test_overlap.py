@@ -15,6 +15,7 @@ import stepfn
 from stepfn import Hooks, make_train_step
 
 from ..harness import (
+    CAN_COMPILE,
     HandLoop,
     adamw,
     assert_close,
@@ -27,6 +28,9 @@ from ..harness import (
     state_of,
 )
 from .ranks import joined, mine, on_both, whole_state, wrap
+
+if not CAN_COMPILE:
+    pytest.skip("DDP and FSDP2 need torch 2.9", allow_module_level=True)
 
 events = []
 

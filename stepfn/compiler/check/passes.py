@@ -145,7 +145,7 @@ class PassCheck:
             moved = set(map(id, self._updated))
             outputs = [self._before[output] if id(output) in moved else output for output in made.outputs]
             got = self._sketches(outputs, made.gradients(self._params), made.divisors)
-            got |= self._effects(rehearsal.stream())
+            got |= self._effects(rehearsal.stream()) | _of_the_rule(made.remembered)
             return got, made.outcome and self._update_fault(made, made.outcome), UPDATE
         except Exception as error:
             return {}, raised(error), self._ready.part
@@ -155,7 +155,7 @@ class PassCheck:
     def _update_fault(self, made: Made, outcome: Outcome) -> str | None:
         assert self._training is not None
         (recipe, owned, _), params = self._training, self._params
-        _, health, states, scheduled, earlier, items = self._ready.call().state
+        _, health, states, scheduled, earlier, items, _ = self._ready.call().state
         items = count_of(items, made.divisors, made.outputs[0])
         mean = merge(earlier and earlier.mean(params), FlatMean(made.outputs[0], made.grads, items).mean(params))
         mean = mean if self._rule else settled(mean, grad_scale(health, recipe.policy))
@@ -227,9 +227,12 @@ class PassCheck:
                 return settled(Mean(values[0], grads, 1), scale)
 
             settled(Mean(values[0], grads, 1), scale)
+            memory = recipe.memory(owned)
             with rehearsal:
-                apply_rule(self._rule, owned.names, replay, recipe.policy.skip_nonfinite, grads)
-            effects |= self._effects(rehearsal.stream(), changes=False)
+                apply_rule(self._rule, owned.names, replay, recipe.policy.skip_nonfinite, memory, grads)
+            effects |= self._effects(rehearsal.stream(), changes=False) | _of_the_rule(
+                memory.proposed if memory else ()
+            )
         sketches = self._sketches(values, grads, divisors, captured=note is None) | effects
         return _Ran(sketches, values, divisors)
 
@@ -322,6 +325,10 @@ def _name(index: int, marked: int) -> str:
     if index >= marked:
         return f"stored tensor {index}"
     return f"value {index} of aux" if index else "the loss"
+
+
+def _of_the_rule(state: Sequence[Tensor]) -> Sketches:
+    return sketches_of({f"entry {place} of the rule's state": tensor for place, tensor in enumerate(state)})
 
 
 def _overflowed(sketches: Sketches) -> bool:

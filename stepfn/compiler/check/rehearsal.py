@@ -1,7 +1,6 @@
 """Running something again without a trace: copies to go back to, private random numbers, and disturbed rounding."""
 
 import contextlib
-import ctypes
 import functools
 import re
 import tempfile
@@ -12,7 +11,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from ...core.internals import ThreadMode
+from ...core.internals import ThreadMode, bytes_of
 from ...core.trees import map_leaves
 from ..trace.draws import draws
 from ..trace.opaque import DIRECT, is_in_place
@@ -44,7 +43,7 @@ class Parked:
             else:
                 self._filed[key] = self._file.tell(), tensor.shape, tensor.dtype
                 dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
-                self._file.write(_bytes_of(dense))
+                self._file.write(bytes_of(dense))
 
     @classmethod
     def of(cls, tensors: Iterable[Tensor]) -> "Parked":
@@ -62,7 +61,7 @@ class Parked:
         start, shape, dtype = self._filed[tensor]
         values = torch.empty(shape, dtype=dtype, device="cpu")
         self._file.seek(start)
-        self._file.readinto(_bytes_of(values))  # type: ignore[attr-defined]
+        self._file.readinto(bytes_of(values))  # type: ignore[attr-defined]
         return values
 
     def restore(self, tensors: Iterable[Tensor] | None = None) -> None:
@@ -71,10 +70,6 @@ class Parked:
             if tensor.is_cpu and tensor.itemsize > 1 and tensor.equal(values):
                 continue  # a write would spoil any autograd graph that has saved it
             (tensor.detach() if tensor.shape == values.shape else tensor.resize_(values.shape)).copy_(values)
-
-
-def _bytes_of(dense: Tensor) -> Any:
-    return (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())
 
 
 class Rehearsal(ThreadMode):

@@ -146,7 +146,7 @@ class Calls:
 
         rule = None
         if recipe.grad_rule is not None:
-            rule = partial(apply_rule, recipe.grad_rule, owned.names, another_pass, recipe.policy.skip_nonfinite)
+            rule = partial(apply_rule, recipe.grad_rule, owned.names, another_pass, recipe.policy.skip_nonfinite, None)
         outcome = close_window(mean, grad_scale(health, recipe.policy), update, rule=rule)
         buffers.restore_if(outcome.skipped, saved)
         return result._replace(outcome=outcome)

@@ -16,7 +16,7 @@ from ...core import buffers
 from ...core.batches import Batch
 from ...core.errors import cannot_compile
 from ...core.trees import leaves_of
-from ...parts.losses import Forward
+from ...parts.losses import Forward, run_eagerly
 from ...parts.plan import LOSS, Planner
 from .frontend import CapturedGraph, CaptureError, Execute, Frontend, PythonDraws, mark
 
@@ -127,7 +127,7 @@ class LossGraphs:
         """Run the loss once, and undo it. If it fails by itself, that is the error to show."""
         saved = buffers.snapshot(self._forward.model)
         try:
-            self._forward(*batch)
+            run_eagerly(self._forward, *batch)
         finally:
             buffers.restore(saved)
 

@@ -4,14 +4,18 @@ Dynamo captures the rule on its own, with `grad_at` as a single node, so the Pyt
 the loss's. When the step is traced, that node becomes another pass through the captured loss.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import optree
 import torch
 from torch import Tensor, fx
 
+from ...body.links import GradAt, Named, Rule, stateful
+from ...body.memory import Memory
 from ...body.norms import global_norm
-from ...body.rules import GradAt, GradRule, Named
+from ...core.trees import NAMESPACE
 from ...parts.optimizers import Owned
 from ...parts.plan import RULE, Planner
 from .frontend import CapturedGraph, CaptureError, Frontend, mark
@@ -22,43 +26,49 @@ MOST_CAPTURES = 8
 class CapturedRule(NamedTuple):
     graph: CapturedGraph
     names: tuple[str | None, ...]  # of the optimizers' parameters; `None` for a frozen one
-    roles: tuple[tuple[int, str] | None, ...]  # for each input: (0, name) is a weight, (1, name) a gradient
+    roles: tuple[
+        tuple[int, Any] | None, ...
+    ]  # for each input: (0, name) a weight, (1, name) a gradient, (2, place) state
     extras: list[Any]  # the inputs that have no role, such as a changing radius, and `None` for the others
+    only_clips: bool
 
-    def bound(self, extras: Sequence[Any]) -> GradRule:
-        """The rule as a function again, for tracing."""
+    def bound(self, extras: Sequence[Any]) -> Rule:
+        """The rule as one again, for tracing. Its state is a list."""
         names = [name for name in self.names if name is not None]
 
-        def rule(params: Named, grads: Named, grad_at: GradAt) -> Named:
+        def rule(params: Named, grads: Named, grad_at: GradAt, state: Any) -> tuple[Named, Any]:
             if list(params) != names:
                 raise NotImplementedError("some trainable parameters get no gradient, so a rule runs between graphs")
-            inputs = [(params, grads)[role[0]][role[1]] if role else extra for role, extra in zip(self.roles, extras)]
+            inputs = [
+                (params, grads, state)[role[0]][role[1]] if role else extra for role, extra in zip(self.roles, extras)
+            ]
             passes = _Passes(self.graph.module, lambda *weights: list(grad_at(dict(zip(names, weights))).values()))
-            return dict(zip(names, passes.run(*inputs)))
+            results = passes.run(*inputs)
+            return dict(zip(names, results)), list(results[len(names) : self.graph.marked])
 
-        return rule
+        return dataclasses.replace(stateful(list, rule), only_clips=self.only_clips)
 
 
 class RuleGraphs:
-    def __init__(self, rule: GradRule, planner: Planner) -> None:
+    def __init__(self, rule: Rule, planner: Planner) -> None:
         self._rule = rule
         self._planner = planner
         self._frontend = Frontend(_entry)
         self._captures = 0
         self._key: Any = None
         self._names: tuple[str | None, ...] = ()
-        self._examples: tuple[Named, Named] = ({}, {})
-        self._roles: dict[int, tuple[int, str]] = {}
+        self._examples: tuple[Named, Named, Any] = ({}, {}, ())
+        self._roles: dict[int, tuple[int, Any]] = {}
 
-    def current(self, owned: Owned) -> CapturedRule | None:
+    def current(self, owned: Owned, memory: Memory | None) -> CapturedRule | None:
         """The rule's graph under today's Python state, without running it."""
-        self._refresh_examples(owned)
+        self._refresh_examples(owned, memory)
         found: list[CapturedRule] = []
 
         def execute(graph: CapturedGraph, inputs: Sequence[Any]) -> Sequence[Any]:
             roles = tuple(map(self._roles.get, map(id, inputs)))
             extras = [None if role else value for role, value in zip(roles, inputs)]
-            found.append(CapturedRule(graph, self._names, roles, extras))
+            found.append(CapturedRule(graph, self._names, roles, extras, self._rule.only_clips))
             return [None] * graph.outputs
 
         arguments = (self._rule, *self._examples)
@@ -76,14 +86,17 @@ class RuleGraphs:
             self._captures = MOST_CAPTURES
             self._planner.decline(RULE, str(error))
 
-    def _refresh_examples(self, owned: Owned) -> None:
+    def _refresh_examples(self, owned: Owned, memory: Memory | None) -> None:
         key = (owned, [param.requires_grad for param in owned.params])
         if key != self._key:
             self._key = key
             self._names = tuple(owned.names[param] if param.requires_grad else None for param in owned.params)
             trained = [(name, param) for name, param in zip(self._names, owned.params) if name is not None]
-            self._examples = ({name: p.detach() for name, p in trained}, {name: p.detach() for name, p in trained})
-            self._roles = {id(t): (kind, name) for kind in (0, 1) for name, t in self._examples[kind].items()}
+            params, grads = ({name: param.detach() for name, param in trained} for _ in range(2))
+            state = [tensor.detach() for tensor in memory.tensors] if memory else []
+            self._examples = params, grads, memory.structure.unflatten(state) if memory else ()
+            sides: Any = params.items(), grads.items(), enumerate(state)
+            self._roles = {id(tensor): (kind, key) for kind, side in enumerate(sides) for key, tensor in side}
 
 
 def _objection(graph: CapturedGraph) -> str | None:
@@ -101,7 +114,7 @@ def _another_pass(*weights: Tensor) -> list[Tensor]:
 torch.compiler.allow_in_graph([_another_pass, global_norm])
 
 
-def _entry(rule: GradRule, params: Named, grads: Named) -> Any:
+def _entry(rule: Rule, params: Named, grads: Named, state: Any) -> Any:
     if not torch.compiler.is_dynamo_compiling():
         return None  # no cached graph fits
 
@@ -110,8 +123,13 @@ def _entry(rule: GradRule, params: Named, grads: Named) -> Any:
             raise ValueError("the eager path names the key")
         return [tensors[name] for name in params]
 
-    result = rule(dict(params), dict(grads), lambda other: dict(zip(params, _another_pass(*in_order(other)))))
-    return (mark(*in_order(result)),)
+    def grad_at(other: Named) -> Named:
+        return dict(zip(params, _another_pass(*in_order(other))))
+
+    if not rule.has_state:  # torch 2.9 cannot capture optree
+        return (mark(*in_order(rule.update(params, grads, grad_at, state)[0])),)
+    result, state = rule.update(params, grads, grad_at, optree.tree_map(torch.clone, state, namespace=NAMESPACE))
+    return (mark(*in_order(result), *optree.tree_leaves(state, namespace=NAMESPACE)),)
 
 
 class _Passes(fx.Interpreter):

@@ -143,6 +143,9 @@ class Regions:
         return objection(module, graph)
 
     def _execute(self, region: _Region, arguments: Any, graph: CapturedGraph, inputs: Sequence[Any]) -> Sequence[Any]:
+        if self._planner.facts.counted and graph.reduces:  # it was captured before `accumulate` grew
+            self._failing.add(region)
+            raise _Leave
         if graph not in self._cuts:
             try:
                 return self._run(region, arguments, graph, inputs)

@@ -38,6 +38,8 @@ Layout = tuple[tuple[type, tuple[tuple[int, tuple[tuple[str, Any], ...]], ...]],
 def obstacle(optimizer: Optimizer, sharded: bool, on_host: bool) -> str | None:
     """Why tracing `optimizer` would not do what its `step` does."""
     kind = type(optimizer)
+    if not isinstance(optimizer, Optimizer):
+        return f"{kind.__name__} is no torch.optim.Optimizer"
     if kind not in TRACEABLE and not on_host:
         return f"{kind.__module__}.{kind.__name__} is compiled only on the CPU"
     if sharded and kind not in ELEMENTWISE:
