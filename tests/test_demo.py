@@ -12,6 +12,7 @@ runpy.run_module("stepfn", run_name="__main__")
 """
 
 
+@pytest.mark.long
 def test_the_demo_learns_the_digits():
     pytest.importorskip("sklearn", reason="needs the demo extra")
     result = subprocess.run([sys.executable, "-c", NOTICE_AT_ONCE, "demo"], capture_output=True, text=True, check=True)

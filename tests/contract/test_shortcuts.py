@@ -199,6 +199,7 @@ def test_convolutions_as_products_and_sums(cpu, name, layout):
     trained(cpu, [(torch.randn(3, 2, 11, 12), torch.randint(4, (3,))) for _ in range(5)], model)
 
 
+@pytest.mark.kernels
 def test_a_running_mean_that_is_zero_on_paper_is_no_fault(cpu):
     def model():
         mixing = nn.Conv2d(8, 24, 1, bias=False)

@@ -112,7 +112,7 @@ class Rehearsal(ThreadMode):
             args = [self._disturbed(arg, TF32_NOISE if _is_in_tf32(op, arg) else WIDE_NOISE) for arg in args]
             if "batch_norm" in op.name() and self._can_disturb(args[0]) and args[0].itemsize > 2:
                 # A mean that is zero on paper is all rounding, which does not average out as scattered noise does.
-                args[0] = args[0] + args[0].abs() * (torch.finfo(args[0].dtype).eps * self._strength)
+                args[0] = args[0] + args[0].abs() * (torch.finfo(args[0].dtype).eps * WIDE_NOISE * self._strength)
         result = op(*args, **kwargs)
         if kind == "function" and self._strength and self._can_disturb(result):
             return torch.where(result == result.round(), result, self._disturbed(result, 1.0))
