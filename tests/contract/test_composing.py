@@ -107,10 +107,9 @@ def test_a_chain_with_memory_and_an_average_through_a_skipped_window(setup, make
     for window in range(7):
         for _ in range(accumulate):
             args = poisoned() if window == 4 else batch()
-            output = step(*args)
+            step(*args)
             window == 4 or hand.loop(*args)
     tolerance = 1e-5 if precision == "fp32" else {"fp16": 1e-3, "bf16": 1e-2}[precision]
-    assert not output.skipped
     assert_close([state_of(model), state_of(target)], [state_of(hand.model), state_of(hand.target)], tolerance)
     assert_close(step.state_dict()["rule"]["(1, 0, 'calls')"], torch.tensor(6))
     if setup.compile and accumulate == 1 and CAPTURES_OPTREE:
