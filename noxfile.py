@@ -46,9 +46,9 @@ def cuda(session):
 
 @nox.session(python=XLA_PYTHON)
 def xla(session):
-    """On torch 2.9, the oldest that compiles: the contract suite, two ranks, and real torch_xla's CPU device."""
+    """On torch 2.9, the oldest that compiles: real torch_xla's CPU device, two ranks, and the CPU's generated code."""
     session.install("-e", ".[xla,test]")
-    selected = "xla or contract or distributed"
+    selected = "xla or distributed or kernels or shortcuts"
     session.run("pytest", "-k", selected, *session.posargs, env={"PJRT_DEVICE": "CPU"})
 
 

@@ -43,7 +43,7 @@ def pytest_addoption(parser):
         "--cases",
         choices=("first", "all"),
         default="first",
-        help="which cases to run of a test that compiles for the CPU or starts ranks",
+        help="which cases to run of a test that compiles or starts ranks",
     )
 
 
@@ -62,7 +62,7 @@ def later_cases(items):
     for item in sorted(items, key=lambda item: not item.get_closest_marker("kernels")):
         given = getattr(item, "callspec", None) and item.callspec.params
         setups = tuple(value for value in (given or {}).values() if isinstance(value, Setup))
-        compiles = any(setup.compile and (setup.on_cpu or null_cuda.IS_LOADED) for setup in setups)
+        compiles = any(setup.compile or setup.backend == "xla" for setup in setups)
         if compiles or {"cpu", "graphs"} & set(item.fixturenames) or item.path.parent.name == "distributed":
             key = item.path, item.originalname, setups, (given or {}).get("graphs")
             later.update([item] if key in seen and not item.get_closest_marker("kernels") else [])
