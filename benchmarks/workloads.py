@@ -47,7 +47,7 @@ class Workload(NamedTuple):
     varies: bool = False  # the batches differ in length
     batches: int = 256  # enough that no model memorises them: a loss near 0 brings slow denormal numbers
     drops: bool = False  # it has dropout
-    tolerance: float = 1e-4  # of a loss; wider with bf16
+    tolerance: float = 1e-4  # of a loss; wider with bf16, and where rounding tips many ReLUs
 
 
 def labelled(*shape):
@@ -98,7 +98,7 @@ WORKLOADS = {
     "lstm": Workload(models.Recurrent, text(2000, 32, 32)),
     "recommender": Workload(models.Recommender, clicks, hooked=True),
     "small-cnn": Workload(models.cnn, labelled(32, 3, 32, 32)),
-    "resnet-18": Workload(models.resnet18, labelled(16, 3, 64, 64)),
+    "resnet-18": Workload(models.resnet18, labelled(16, 3, 64, 64), tolerance=0.01),
 }
 # Enough work to fill a GPU.
 LARGE = {
