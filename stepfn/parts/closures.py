@@ -15,7 +15,7 @@ from ..body.norms import Policy, Verdict, clip_, judge
 from ..core import internals
 from ..core.errors import StepError
 from ..core.gradients import Gradients, lent, take_gradients
-from .optimizers import inner_optimizers
+from .peculiar import inner_optimizers
 from .prologues import only_reads_its_closure, takes_a_closure
 
 BY_HAND = "Use make_manual_step, which leaves the order of passes to you."

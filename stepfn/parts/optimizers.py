@@ -14,7 +14,7 @@ from ..body.norms import Verdict, clip_
 from ..core import internals
 from ..core.errors import StepError, bad_argument, one_or_many
 from ..core.gradients import Gradients, lent
-from .peculiar import Histories, attach
+from .peculiar import Histories, attach, inner_optimizers
 from .prologues import only_reads_its_closure
 from .replicas import Replicas
 
@@ -116,11 +116,6 @@ def check_schedulers(scheduler: Any, optimizers: Sequence[Optimizer]) -> tuple[S
     if len(set(map(id, schedulers))) < len(schedulers):
         raise StepError("A scheduler is listed twice in `scheduler`, and would advance twice. List it once.")
     return schedulers
-
-
-def inner_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
-    """Those inside a wrapper such as SAM's."""
-    return {name: value for name, value in vars(optimizer).items() if isinstance(value, Optimizer)}
 
 
 def step_eagerly(

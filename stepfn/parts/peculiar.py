@@ -18,12 +18,17 @@ from ..core.gradients import Gradients, no_gradient
 Histories = Tuple[Tuple[Gradients, Count], ...]
 
 
+def inner_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
+    """Those inside a wrapper such as SAM's."""
+    return {name: value for name, value in vars(optimizer).items() if isinstance(value, Optimizer)}
+
+
 def is_second_order(optimizer: Any) -> bool:
     """Whether it differentiates the gradients again. timm marks those, and pytorch_optimizer's can take a `hessian`."""
     named = (
         "hessian" in type(optimizer).__name__.lower() or "hessian" in inspect.signature(type(optimizer).step).parameters
     )
-    inner = (value for value in vars(optimizer).values() if isinstance(value, Optimizer))
+    inner = inner_optimizers(optimizer).values()
     return bool(getattr(optimizer, "is_second_order", named)) or any(map(is_second_order, inner))
 
 

@@ -11,6 +11,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from .peculiar import inner_optimizers
+
 HARMLESS = re.compile(r"enable_grad|no_grad|set_grad_enabled|hasattr|get|_\w+_graph_capture_health_check")
 REPEATING = (ast.For, ast.While, ast.Lambda, ast.FunctionDef, ast.ListComp, ast.GeneratorExp, ast.DictComp, ast.SetComp)
 
@@ -20,7 +22,7 @@ def only_reads_its_closure(optimizer: Optimizer) -> bool:
     kind: Any = type(optimizer)
     if not takes_a_closure(kind):
         return False
-    inner: list[Any] = [type(value) for value in vars(optimizer).values() if isinstance(value, Optimizer)]
+    inner: list[Any] = list(map(type, inner_optimizers(optimizer).values()))
     return all(map(_is_plain, (kind, *inner)))
 
 

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from ..core.errors import StepError, bad_argument, misfit, require_keys
 from ..distributed import plain_parameters, share_of
-from ..parts.optimizers import inner_optimizers
+from ..parts.peculiar import inner_optimizers
 from ..parts.recipe import Recipe
 from .files import write_atomically
 from .schedulers import load_scheduler, scheduler_state

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..core import buffers, bulk, internals
 from ..core.devices import upload
 from ..core.errors import StepError, bad_argument
-from ..core.shards import is_sharded, local_part
+from ..core.shards import local_part
 from ..distributed import plain_names, replicas_of
 
 Decay = Union[float, Callable[[int], float]]
@@ -180,14 +180,9 @@ def _check_pair(name: str, own: Any, theirs: Any) -> None:
 
 def _sides(pairs: list[tuple[Tensor, Tensor]]) -> tuple[list[Tensor], list[Tensor]]:
     """As plain tensors of the target's dtype, without those that the two share."""
-    pairs = [
-        (local_part(own), local_part(theirs)) if is_sharded(own) else (own, theirs)
-        for own, theirs in pairs
-        if own is not theirs
-    ]
-    return [own for own, _ in pairs], [
-        theirs if theirs.dtype is own.dtype else theirs.to(own.dtype) for own, theirs in pairs
-    ]
+    pairs = [(local_part(own), local_part(theirs)) for own, theirs in pairs if own is not theirs]
+    sources = [theirs if theirs.dtype is own.dtype else theirs.to(own.dtype) for own, theirs in pairs]
+    return [own for own, _ in pairs], sources
 
 
 def _lerp_unless(skipped: Tensor, starts: list[Tensor], ends: list[Tensor], rate: float | Tensor) -> None:

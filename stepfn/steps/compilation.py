@@ -169,7 +169,6 @@ def _facts_of(recipe: Recipe, replicas: Replicas | None) -> Facts:
         gradient_hooks=bool(recipe.hooks.after_backward or recipe.hooks.before_update),
         rule=recipe.grad_rule is not None,
         remembers=recipe.rule_state is not None,
-        accumulates=recipe.policy.accumulate > 1,
         ranks=None if replicas is None else replicas.why_split,
         weights=0 if replicas is None else sum(param.numel() for param in recipe.forward.model.parameters()),
     )

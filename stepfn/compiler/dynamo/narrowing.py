@@ -77,9 +77,11 @@ def _selection(node: fx.Node) -> Needs:
 
 def _stays_unedited(node: fx.Node) -> bool:
     """A selection becomes dense, so `contiguous` and its like may no longer copy it. Only an edit could show that."""
-    found = [node]
+    found, seen = [node], {node}
     for made in found:
-        found += [user for user in made.users if user.target is not F.linear and user not in found]
+        users = [user for user in made.users if user.target is not F.linear and user not in seen]
+        seen.update(users)
+        found += users
     return all(_is_unedited(made) for made in found if isinstance(_value(made), Tensor))
 
 

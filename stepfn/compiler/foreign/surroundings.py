@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...parts.optimizers import inner_optimizers
+from ...parts.peculiar import inner_optimizers
 from .quick import Key, are_the_same, joined
 
 DEPTH = 3

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from ...body.norms import Verdict, clip_
 from ...core.devices import widest_float
 from ...core.gradients import Gradients
-from ...parts.optimizers import inner_optimizers
+from ...parts.peculiar import inner_optimizers
 from ..patches import patched
 from .tracing import NotYet
 
