@@ -21,8 +21,8 @@ Update = Callable[[Named, Named, GradAt, Any], Tuple[Named, Any]]
 READS_ITS_FRAME = {"locals", "vars", "eval", "exec", "_getframe", "currentframe"}
 
 
-class Finite(Dict[str, Tensor]):
-    """Gradients that have been seen to be finite and that nothing else holds, which clipping may edit in place."""
+class Spare(Dict[str, Tensor]):
+    """Gradients on the host that nothing else holds, which clipping may edit in place."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -102,7 +102,7 @@ class _Chain(Rule):
         for place, link in enumerate(self.links):
             result, own = link.apply(dict(params), grads, grad_at, state[place] if self.has_state else ())
             check_like("What a rule in a chain returned", result, params)
-            later, result = Finite(result) if isinstance(result, Finite) else dict(result), {}
+            later, result = Spare(result) if isinstance(result, Spare) else dict(result), {}
             grads.clear()  # the caller still holds the first
             grads = later
             states.append(own)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Callable, Mapping
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from ..core import internals
 from ..core.errors import StepError
 from ..core.gradients import Gradients
-from .links import Finite, Named, Rule, check_like
+from .links import Named, Rule, Spare, check_like
 from .mean import Mean
 from .memory import Memory
 from .norms import is_nonfinite, norm_of
@@ -34,9 +33,7 @@ def apply_rule(
     # A state has its entries from the start, so its rule gets zeros for a parameter that this window did not reach.
     params = reached if memory is None else {name: param for param, name in names.items() if param.requires_grad}
     tainted = is_nonfinite(measure(list(grads.values()))) if check_finite and not rule.only_clips else None
-    # Clipping hides no overflow, which on the host takes it more passes than a look beforehand.
-    clips_on_host = rule.only_clips and all(map(internals.is_free_to_read, grads.values()))
-    in_place = clips_on_host and math.isfinite(measure(list(grads.values())))
+    in_place = rule.only_clips and all(map(internals.is_free_to_read, grads.values()))
     reached = {name: param for name, param in reached.items() if name in params}  # one may have been frozen since
     weights = {name: param.detach() for name, param in params.items()}
     stamp = internals.edit_stamp(weights.values())
@@ -52,7 +49,7 @@ def apply_rule(
             tainted = tainted | is_nonfinite(measure(list(result.values())))
         return result
 
-    given = Finite(_named(grads, params)) if in_place else _named(grads, params)
+    given = Spare(_named(grads, params)) if in_place else _named(grads, params)
     result, state = rule.apply(dict(weights), given, grad_at, () if memory is None else memory.copy())
     _check_unedited(weights, stamp)
     check_like("What grad_rule returned", result, params)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from functools import partial
 from typing import Callable
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from ..core import internals
 from ..core.errors import check_choice, check_number
-from .links import Finite, GradAt, Named, Rule, as_rule
+from .links import GradAt, Named, Rule, Spare, as_rule
 from .mean import at_least_float32
 from .norms import global_norm
 
@@ -36,16 +37,16 @@ class _ByValue:
     limit: float
 
     def __call__(self, params: Named, grads: Named, grad_at: GradAt) -> Named:
-        return _each(self._clip_ if isinstance(grads, Finite) else self._clipped, params, grads)
+        return _each(partial(self._clipped, isinstance(grads, Spare)), params, grads)
 
-    def _clip_(self, param: Tensor, grad: Tensor) -> Tensor:
-        return grad.clamp_(-self.limit, self.limit)
-
-    def _clipped(self, param: Tensor, grad: Tensor) -> Tensor:
-        clipped = grad.clamp(-self.limit, self.limit)
-        if internals.runs_on_torchs_kernels(grad):  # 0 times infinity is NaN, in one pass
-            return clipped.add_(grad, alpha=0)
-        return _unless_overflowed(grad.abs(), clipped)
+    def _clipped(self, in_place: bool, param: Tensor, grad: Tensor) -> Tensor:
+        if type(grad) is Tensor and internals.runs_on_torchs_kernels(grad) and grad.numel():
+            size = max(abs(bound.item()) for bound in grad.aminmax())  # a NaN is both bounds
+            if size <= self.limit:  # as most are, which saves writing them
+                return grad
+            if size < torch.inf:
+                return (grad.clamp_ if in_place else grad.clamp)(-self.limit, self.limit)
+        return _unless_overflowed(grad.abs(), grad.clamp(-self.limit, self.limit))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +65,7 @@ class _Adaptively:
     eps: float
 
     def __call__(self, params: Named, grads: Named, grad_at: GradAt) -> Named:
-        return dict(_each(self._clipped, params, grads))  # no longer `Finite`, since a weight may be NaN
+        return _each(self._clipped, params, grads)
 
     def _clipped(self, param: Tensor, grad: Tensor) -> Tensor:
         limit, norm = _unit_norms(param).clamp(min=self.eps) * self.ratio, _unit_norms(grad)
