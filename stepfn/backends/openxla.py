@@ -24,6 +24,7 @@ from ..core.errors import StepError, bad_argument
 from ..core.trees import leaves_of
 from ..parts.backend import Backend, GraphCompiler
 from ..parts.replicas import Place, Replicas
+from .tpu import refuse_fp16
 
 # A full batch, a short last one, and a few buckets of lengths.
 MOST_SHAPES = 8
@@ -41,11 +42,8 @@ class Xla(Backend):
         _check_autograd(self.device)
 
     def check_precision(self, precision: str) -> None:
-        if precision == "fp16" and xr.device_type() == "TPU":
-            raise StepError(
-                'precision="fp16" is not available on a TPU, which has no float16 arithmetic. Use precision="bf16", '
-                "which needs no loss scale."
-            )
+        if xr.device_type() == "TPU":
+            refuse_fp16(precision)
 
     def place(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         if any(group.get("fused") for optimizer in optimizers for group in optimizer.param_groups):

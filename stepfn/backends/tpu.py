@@ -35,9 +35,7 @@ class Tpu(Accelerator):
         return True
 
     def check_precision(self, precision: str) -> None:
-        # Its autocast would take float16, but the matrix units multiply in bfloat16 (_internal/precision/precision.py).
-        if precision == "fp16":
-            raise StepError('precision="fp16" is not available on a TPU, which computes in bf16. Use precision="bf16".')
+        refuse_fp16(precision)
 
     def graph_compiler(self) -> GraphCompiler:
         """It rejects Inductor (_loader.py). Its compiler donates no input, so no copy of a weight can be taken over."""
@@ -62,6 +60,15 @@ class Tpu(Accelerator):
 
     def _generator(self) -> Any:
         return device_module("tpu").default_generators[self.device.index]
+
+
+def refuse_fp16(precision: str) -> None:
+    """Autocast would take it, but a TPU's matrix units multiply in bfloat16 (_internal/precision/precision.py)."""
+    if precision == "fp16":
+        raise StepError(
+            'precision="fp16" is not available on a TPU, which has no float16 arithmetic. Use precision="bf16", '
+            "which needs no loss scale."
+        )
 
 
 def why_no_tpu() -> str | None:
