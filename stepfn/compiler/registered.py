@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..core.devices import upload
+from ..core.errors import first_line
 from ..parts.backend import Pending
 from .handover import drop_handovers
 from .patches import sparing_streams
@@ -27,6 +28,7 @@ TOO_MANY = (
     f"A graph of this step has had over {MOST_VARIANTS} different sizes or integers, and this device compiles for "
     "each. Further ones run operation by operation. Pad to a few sizes, and pass a changing integer as a tensor."
 )
+CANNOT_BUILD = "This device's compiler failed on a module's new sizes, which run operation by operation: {}"
 NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 
 Build = Callable[[fx.GraphModule, list[Tensor]], Callable[..., Sequence[Tensor]]]
@@ -48,7 +50,7 @@ class Registered:
         if any(node.meta.get("unbacked_bindings") for node in module.graph.nodes):
             raise NotImplementedError(f"a size or a number depends on the data, which {self.name} cannot take")
         drop_handovers(module)
-        variants = _Variants(module, self._build)
+        variants = _Variants(module, self._build, is_half=not values)
         if values:  # a module's halves come without, and are built as they first run
             variants.program(values, _standalone_tensors(values))
         return lambda: variants.run
@@ -57,15 +59,15 @@ class Registered:
 class _Variants:
     """A graph whose integers may vary, as one program for each set of those that its tensors depend on."""
 
-    def __init__(self, module: fx.GraphModule, build: Build) -> None:
-        self._module, self._build = module, build
+    def __init__(self, module: fx.GraphModule, build: Build, is_half: bool) -> None:
+        self._module, self._build, self._is_half = module, build, is_half
         inputs = enumerate(map(_value, module.graph.find_nodes(op="placeholder")))
         self._integers = {at: value for at, value in inputs if isinstance(value, torch.SymInt)}
         binding = _symbols_of_tensors(module.graph)
         self._key = [at for at, value in self._integers.items() if binding.intersection(free_symbols(value))]
         outputs = enumerate(map(_value, _outputs(module.graph)))
         self._numbers = {at: value for at, value in outputs if isinstance(value, NUMBERS)}
-        self._programs: dict[tuple[int, ...], Callable[..., Sequence[Tensor]]] = {}
+        self._programs: dict[tuple[int, ...], Callable[..., Sequence[Tensor]] | None] = {}
         self._warned = False
 
     @torch.no_grad()
@@ -86,12 +88,22 @@ class _Variants:
     def program(self, values: list[Any], tensors: list[Tensor]) -> Callable[..., Sequence[Tensor]] | None:
         key = tuple(values[at] for at in self._key)
         if key not in self._programs and len(self._programs) < MOST_VARIANTS:
-            with _apart_from_the_call():
-                self._programs[key] = self._build(_of_tensors(self._module, values), tensors)
+            self._programs[key] = self._built(values, tensors)
         elif key not in self._programs and not self._warned:
             self._warned = True
             warnings.warn(TOO_MANY, RuntimeWarning, stacklevel=2)
         return self._programs.get(key)
+
+    def _built(self, values: list[Any], tensors: list[Tensor]) -> Callable[..., Sequence[Tensor]] | None:
+        try:
+            with _apart_from_the_call():
+                return self._build(_of_tensors(self._module, values), tensors)
+        except Exception as error:
+            # Elsewhere the step can run the call again eagerly. A checked module is in the middle of the user's loss.
+            if not (self._is_half and self._programs):
+                raise
+            warnings.warn(CANNOT_BUILD.format(first_line(error)), RuntimeWarning, stacklevel=2)
+            return None
 
     def _evaluate(self, number: Any, values: list[Any]) -> Any:
         """Such as a counter that the loss keeps. A program returns only tensors (export/export.py)."""

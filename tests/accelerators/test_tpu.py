@@ -163,6 +163,24 @@ def test_modules_are_compiled_around_a_graph_break(counts):
     assert counts["programs"] == 6
 
 
+def test_a_module_runs_uncompiled_at_a_size_that_the_compiler_fails_on(monkeypatch):
+    from . import torch_tpu
+
+    def loss_fn(model, x, y):
+        logits = model(x)
+        return F.cross_entropy(logits if logits.sum() > 0 else -logits, y)
+
+    def fail(module, examples):
+        raise RuntimeError("no lowering")
+
+    twins = Twins(TPU, with_batch_norm, loss_fn=loss_fn, steps_down=True)
+    twins.train([*batches(4), *batches(3, size=9)])
+    monkeypatch.setattr(torch_tpu, "_program", fail)
+    with pytest.warns(RuntimeWarning, match="operation by operation: no lowering"):
+        twins.train([*batches(2, size=7), batch(9)])
+    assert "loss=modules, update=graph" in twins.step.explain()
+
+
 def test_two_ranks_train_as_one_with_their_collectives_outside_the_programs(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     command = [sys.executable, "-m", f"{__package__}.rank", tmp_path / "store"]
