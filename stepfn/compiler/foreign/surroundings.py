@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ...core.bytecode import loaded_names
 from ...parts.peculiar import inner_optimizers
 from .quick import Key, are_the_same, joined
 
@@ -73,18 +74,12 @@ def _kinds(optimizers: Sequence[Any]) -> list[type]:
 
 def _readers(optimizers: Sequence[Any]) -> Iterator[Callable[[], Any]]:
     methods = [method for method in methods_of(optimizers) if method.__name__ != "__init__"]
-    names = {name for method in methods for name in _names(method.__code__) if not name.startswith("__")}
+    names = {name for method in methods for _, name in loaded_names(method.__code__) if not name.startswith("__")}
     scopes = {id(method.__globals__): method.__globals__ for method in methods}.values()
     for scope in (*scopes, *map(vars, _kinds(optimizers))):
         yield from (partial(scope.get, name) for name in sorted(names & scope.keys()))
     for method in methods:
         yield from (partial(getattr, cell, "cell_contents") for cell in method.__closure__ or ())
-
-
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        yield from _names(constant) if isinstance(constant, types.CodeType) else ()
 
 
 def _is_code(value: Any) -> bool:
