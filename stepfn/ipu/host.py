@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import ctypes
-from typing import Any, Callable, Iterator, Mapping, NamedTuple
+from typing import Any, Callable, ContextManager, Iterator, Mapping, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,20 +14,41 @@ from torch.optim import Optimizer
 SUBMODULES = "_modules"
 REGISTRIES = (SUBMODULES, "_parameters", "_buffers")
 INTEGERS_BY_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+SAMPLE_SIZE = 1021
 
 
 class Write(NamedTuple):
-    """An attribute, parameter or buffer that a forward pass has replaced or refilled."""
+    """A module's attribute or tensor that a forward pass has replaced or refilled, or an entry of one of its dicts."""
 
-    module: nn.Module
-    name: str
+    holder: nn.Module | dict[Any, Any]
+    name: Any
     before: Any
     after: Any
 
 
+class TracedTensor(Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+
+class TracedParameter(nn.Parameter):
+    pass
+
+
+def show_indexing(tensor: Tensor) -> Tensor:
+    """torch 2.0 tells a mode of `x[0]`, `x[:n]` or `x[index]`, read or written, only if `x` is of a subclass."""
+    kind = type(tensor)
+    tensor.__class__ = TracedTensor if kind is Tensor else TracedParameter if kind is nn.Parameter else kind
+    return tensor
+
+
+def unseen() -> ContextManager[None]:
+    """Inside, neither a tensor's class nor a mode is told of an operation."""
+    return torch._C.DisableTorchFunction()
+
+
 def peek(tensor: Tensor, attribute: str) -> Any:
     """An attribute, read without a download."""
-    with torch._C.DisableTorchFunction():
+    with unseen():
         return getattr(Tensor, attribute).__get__(tensor)
 
 
@@ -38,8 +59,21 @@ def memory_of(tensor: Tensor) -> Tensor:
 
 
 def is_traced(tensor: Tensor) -> bool:
-    with torch._C.DisableTorchFunction():
-        return object.__getattribute__(tensor, "device").type == "ipu"  # type: ignore[no-any-return]
+    """Whether it is the device's, or a `placeholder`."""
+    with unseen():
+        return object.__getattribute__(tensor, "device").type in ("ipu", "meta")
+
+
+def placeholder(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    with unseen():
+        return show_indexing(torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device="meta"))
+
+
+def sample(tensor: Tensor) -> Any:
+    """Its form, and its values, or some of them if it has many."""
+    with unseen():
+        plain = memory_of(tensor)
+        return plain.dtype, plain.shape, plain.flatten()[:: 1 + plain.numel() // SAMPLE_SIZE].tolist()
 
 
 def named_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
@@ -131,18 +165,26 @@ def _lending_slots(module: nn.Module, slots: Any, twins: Mapping[int, Tensor], w
 def _restoring_attributes(module: nn.Module, writes: list[Write]) -> Iterator[None]:
     attributes = vars(module)
     before = dict(attributes)
-    contents = {name: copy.copy(value) for name, value in before.items() if isinstance(value, (list, dict))}
+    contents: Any = {name: copy.copy(value) for name, value in before.items() if isinstance(value, (list, dict))}
     try:
         yield
     finally:
         refilled = [name for name, items in contents.items() if _ids_in(items) != _ids_in(before[name])]
-        replaced = [name for name in {**before, **attributes} if before.get(name) is not attributes.get(name)]
-        writes.extend(Write(module, name, before.get(name), attributes.get(name)) for name in (*refilled, *replaced))
+        writes.extend(_writes(module, before, attributes))
         for name in refilled:
+            if isinstance(before[name], dict) and contents[name]:  # its other entries may be settings
+                writes.extend(_writes(before[name], contents[name], before[name]))
+            else:
+                writes.append(Write(module, name, before[name], before[name]))
             before[name].clear()
             (before[name].update if isinstance(before[name], dict) else before[name].extend)(contents[name])
         attributes.clear()
         attributes.update(before)
+
+
+def _writes(holder: Any, before: Mapping[Any, Any], after: Mapping[Any, Any]) -> list[Write]:
+    changed = (key for key in {**before, **after} if before.get(key) is not after.get(key))
+    return [Write(holder, key, before.get(key), after.get(key)) for key in changed]
 
 
 def _ids_in(items: Any) -> Any:

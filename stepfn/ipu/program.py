@@ -10,16 +10,13 @@ import torch
 
 from ..core.batches import Batch
 from ..core.errors import StepError
-from ..core.trees import leaves_of
 from ..parts.losses import Forward
 from ..steps.base import eval_mode
-from ..steps.predict import Prediction
 from . import host
 from .graph import Graph, Result, pack, unpack
 from .guards import Guards
 from .inputs import Shard
 from .mirror import Mirror
-from .reads import ATTRIBUTE
 from .sdk import explained_errors
 from .weights import Weights
 
@@ -39,11 +36,6 @@ class Program:
             self._weights = Weights(self._model)
         self._graph = Graph(poptorch, forward, self._weights, example, training=mirror is not None)
         self._facts = host.traced_facts(self._model, training=mirror is not None)
-        self._roots = {
-            "model": self._model,
-            "loss_fn": forward.loss_fn.fn if isinstance(forward.loss_fn, Prediction) else forward.loss_fn,
-            "arguments": list(filter(callable, leaves_of(example))),
-        }
         self._guards: Guards | None = None
         self._executor: Any = None
         self._cleanup = contextlib.ExitStack()
@@ -86,7 +78,7 @@ class Program:
                 self._weights.catch_up()
             else:
                 self._weights.fall_behind()
-        return unpack(outputs)
+        return unpack(outputs, self.trace)
 
     @property
     def random_state(self) -> list[int]:
@@ -125,9 +117,8 @@ class Program:
     def _find_guards(self) -> Guards:
         # The model's modes are among the facts, or else set by the step. What the trace wrote is a result.
         modes = [(id(module), "training") for module in self._model.modules()]
-        reads, writes = self.trace.reads, self.trace.writes
-        results = [(id(write.module), write.name) for write in writes if (ATTRIBUTE, write.name) not in reads.advanced]
-        return Guards(self._roots, reads, {*modes, *results}, self.trace.captured)
+        results = [(id(write.holder), write.name) for write in self.trace.writes]
+        return Guards(self._graph.roots, self.trace.reads, [*modes, *results], self.trace.captured)
 
     def _upload_weights(self) -> None:
         self._free_device()

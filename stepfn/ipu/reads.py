@@ -1,29 +1,25 @@
-"""Which names the loss's one run in Python may have read: those in the bytecode of the functions that it called."""
+"""Which names the loss's first run in Python may have read: those in the bytecode of the functions that it called."""
 
 from __future__ import annotations
 
 import contextlib
 import dis
-import numbers
 import sys
 import sysconfig
 from types import CodeType, FrameType
-from typing import Any, Iterator, NamedTuple, Tuple
+from typing import Any, Iterator, NamedTuple
 
 import torch
-from torch import Tensor
 
+from ..core.bytecode import ATTRIBUTE, GLOBAL, Name, name_in
 from . import host
 from .tracer import Tracer
 
-Name = Tuple[str, str]  # its kind, and its text
-
-ATTRIBUTE, GLOBAL, CELL = "attribute", "global", "cell"
-KINDS = {"ATTR": ATTRIBUTE, "METHOD": ATTRIBUTE, "SUPER_ATTR": ATTRIBUTE, "GLOBAL": GLOBAL, "DEREF": CELL}
 BY_NAME = {(GLOBAL, "getattr"), (GLOBAL, "hasattr")}
 ALL_AT_ONCE = {(GLOBAL, "vars"), (ATTRIBUTE, "__dict__"), (GLOBAL, "asdict"), (ATTRIBUTE, "asdict")}
 MACHINERY = ("stepfn", "poptorch", "optree", "numpy", "torch")
 MODELLING = ("torch.nn", "torch.distributions")
+KEYS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST")
 STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -31,7 +27,6 @@ class Names(NamedTuple):
     """What one function's bytecode mentions."""
 
     read: set[Name]
-    updated: set[Name]  # as in `self.calls += 1`, which alone is no read
     computes_names: bool  # as in `getattr(self, name)`
 
 
@@ -41,17 +36,13 @@ class Reads:
         self.attributes = {host.SUBMODULES, "data"}  # the second has a `UserDict`'s items
         self.globals: dict[int, tuple[dict[str, Any], set[str]]] = {}
         self.any_attribute = False
-        self.advanced: set[Name] = set()
         self.custom_derivatives: list[str] = []
-        self._numbers_at_entry: dict[int, dict[Name, list[Any]]] = {}
 
     @contextlib.contextmanager
     def recording(self, tracer: Tracer) -> Iterator[None]:
         def on_event(frame: FrameType, event: str, _: Any) -> None:
             if event == "call" and not tracer.busy:
                 self._enter(frame, tracer)
-            elif event == "return" and id(frame) in self._numbers_at_entry:
-                self._leave(frame)
 
         earlier: Any = sys.getprofile()
         sys.setprofile(on_event)
@@ -75,13 +66,6 @@ class Reads:
         _, read = self.globals.setdefault(id(frame.f_globals), (frame.f_globals, set()))
         read.update(text for kind, text in names.read if kind == GLOBAL)
         self.any_attribute |= names.computes_names and not _is_within(module, MODELLING)
-        if names.updated:
-            self._numbers_at_entry[id(frame)] = _numbers(frame, names.updated)
-
-    def _leave(self, frame: FrameType) -> None:
-        before = self._numbers_at_entry.pop(id(frame))
-        after = _numbers(frame, set(before))
-        self.advanced.update(name for name, found in before.items() if not found or found != after[name])
 
     def _note_derivative(self, frame: FrameType, tracer: Tracer) -> None:
         code = frame.f_code
@@ -107,19 +91,16 @@ def _is_within(module: str, packages: tuple[str, ...]) -> bool:
 
 def _names_in(code: CodeType) -> Names:
     read: set[Name] = set()
-    updated: set[Name] = set()
     computes_names = False
     for statement in _statements(code):
-        loads, stored = _loads(statement), _name_of(statement[-1], "STORE_")
-        if stored is not None and stored in loads:
-            updated.add(stored)
-        read.update(name for name in loads if name != stored)
+        loads, stored = _loads(statement), name_in(statement[-1], "STORE_")
+        read.update(name for name in loads if name != stored)  # `self.calls += 1` alone is no read
         if not (BY_NAME | ALL_AT_ONCE).isdisjoint(loads):
             texts = [item.argval for item in statement if item.opname == "LOAD_CONST" and isinstance(item.argval, str)]
             read.update((ATTRIBUTE, text) for text in texts)
             builds_text = any(item.opname.startswith(("FORMAT_", "BINARY_")) for item in statement)
             computes_names |= not texts or builds_text or (ATTRIBUTE, "format") in loads
-    return Names(read, updated, computes_names)
+    return Names(read, computes_names)
 
 
 def _statements(code: CodeType) -> Iterator[list[dis.Instruction]]:
@@ -135,24 +116,14 @@ def _statements(code: CodeType) -> Iterator[list[dis.Instruction]]:
 
 
 def _loads(statement: list[dis.Instruction]) -> list[Name]:
-    names = [_name_of(instruction, "LOAD_") for instruction in statement]
-    # A list that is only appended to is a log.
-    return [name for name, after in zip(names, [*names[1:], None]) if name and after != (ATTRIBUTE, "append")]
+    names = enumerate(map(name_in, statement), start=1)
+    return [name for end, name in names if name and not _is_a_record(statement[end : end + 3])]
 
 
-def _name_of(instruction: dis.Instruction, prefix: str) -> Name | None:
-    if not instruction.opname.startswith(prefix):
-        return None
-    kind = KINDS.get(instruction.opname[len(prefix) :])
-    return None if kind is None else (kind, instruction.argval)
-
-
-def _numbers(frame: FrameType, names: set[Name]) -> dict[Name, list[Any]]:
-    """The numbers that go by these names in the function's globals, its variables and their attributes."""
-    variables = dict(frame.f_locals)
-    objects = [getattr(value, "__dict__", {}) for value in variables.values() if not isinstance(value, Tensor)]
-    scopes = {ATTRIBUTE: objects, GLOBAL: [frame.f_globals], CELL: [variables]}
-    return {
-        (kind, text): [scope[text] for scope in scopes[kind] if isinstance(scope.get(text), numbers.Number)]
-        for kind, text in names
-    }
+def _is_a_record(uses: list[dis.Instruction]) -> bool:
+    """Whether they only add to what was loaded: `log.append(x)`, `logs["a"].append(x)` or `counts["a"] += 1`."""
+    if len(uses) == 3 and uses[0].opname.startswith(KEYS):
+        if uses[1].opname == "DUP_TOP_TWO" or (uses[1].opname, uses[1].arg) == ("COPY", 2):
+            return True
+        uses = uses[2:] if uses[1].opname.startswith("BINARY_") else []
+    return bool(uses) and name_in(uses[0]) == (ATTRIBUTE, "append")

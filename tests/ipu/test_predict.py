@@ -63,3 +63,16 @@ def test_replicas_return_the_rows_in_order_and_take_any_integers(poptorch):
     model, (x, _), offsets = mlp(), batch(), torch.full((8, 1), -100)
     backend = stepfn.backends.ipu(poptorch.Options().replicationFactor(2))
     assert_close(stepfn.make_predict_step(model, backend, fn=fn)(x, offsets), fn(model, x, offsets), TOLERANCE)
+
+
+def test_integers_come_back_in_the_dtypes_that_they_have_on_the_cpu():
+    def fn(model, x, y, small):
+        labels = model(x).argmax(1)
+        wide = labels, y, small + y, small.sum(0), small.long(), small.sort().indices, model.wide[:2]
+        narrow = small, small * 2, labels.int(), y.to(x.device, torch.int32), small.sort().values, model.narrow[labels]
+        return wide, narrow, torch.arange(2, dtype=torch.int32, device=x.device), on_host
+
+    model, on_host, args = mlp(), torch.arange(2).int(), (*batch(), torch.randperm(8).int())
+    model.register_buffer("wide", torch.arange(3))
+    model.register_buffer("narrow", torch.arange(3).int())
+    torch.testing.assert_close(stepfn.make_predict_step(model, "ipu", fn=fn)(*args), fn(model, *args))

@@ -1,4 +1,4 @@
-"""The loss runs in Python once. A later change to anything that it read is refused, and no other change is."""
+"""A later change to anything that the loss's first run read is refused, and no other change is."""
 
 import argparse
 import cProfile

@@ -16,6 +16,7 @@ from torch.optim.lr_scheduler import StepLR
 
 import stepfn
 from stepfn import Hooks, StepError
+from stepfn.ipu.tracer import Tracer
 
 from ..harness import HandLoop, adamw, assert_close, batch, batches, cross_entropy, mlp, sgd, with_batch_norm
 from .pairs import TOLERANCE, Pair, eval_step, train_step, weights
@@ -321,6 +322,19 @@ def test_traced_tensors_bypass_autograd_and_have_32_bits(raw):
         assert not agree(model, hand)
     assert seen[0] == (None, torch.int32)
     assert_trains_right(loss_fn=loss_fn)
+
+
+def test_indexing_is_followed_on_tensors_of_torchs_own_classes():
+    """PopTorch's are, unlike the stand-in's."""
+    weight, buffer = nn.Parameter(torch.empty(3, 2, device="meta")), torch.empty(3, 2, device="meta")
+    table, index = torch.ones(3), torch.zeros(1, dtype=torch.int64)
+    with Tracer(weight.device, {0: weight, 1: buffer}, [weight], []) as tracer:
+        row, picked = (weight * 2)[0], table[index.to("meta")]
+        with torch.no_grad():
+            buffer[0] = weight[1]
+        last = weight[-1]
+    assert [tracer.has_gradient(tensor) for tensor in (row, last, buffer)] == [True, True, False]
+    assert (tracer.edits[id(buffer)], picked.is_meta, id(table) in tracer.captured) == (1, True, True)
 
 
 def test_inference_follows_only_the_module_that_is_trained(raw, poptorch, machine):
