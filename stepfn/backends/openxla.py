@@ -83,6 +83,10 @@ class Xla(Backend):
         self._in_use = models, optimizers
         ownership.claim(_tensors_of(models, optimizers))
 
+    def compute(self, values: Sequence[Any]) -> None:
+        """Each read would compile a program of its own, with all the work that leads to it."""
+        ownership.compute([value for value in values if isinstance(value, Tensor) and value.device == self.device])
+
     def barrier(self) -> None:
         in_use, self._in_use = self._in_use, ((), ())
         own = ownership.own_after_a_barrier(_tensors_of(*in_use))

@@ -35,7 +35,7 @@ def _apart(grads: Gradients) -> Gradients:
     """Autograd may give two parameters views of one gradient, which would then be scaled twice."""
     seen = set()
     for param, grad in grads.items():
-        if type(grad) is Tensor and grad.layout is torch.strided and (grad.is_cpu or grad.is_cuda):
+        if type(grad) is Tensor and grad.layout is torch.strided and grad.device.type != "xla":
             memory = grad.untyped_storage().data_ptr()
             grads[param] = grad.clone() if memory in seen else grad
             seen.add(memory)

@@ -104,6 +104,9 @@ class Backend:
     def begin_call(self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer] = ()) -> None:
         """The start of a call that uses these, or may update them in place."""
 
+    def compute(self, values: Sequence[Any]) -> None:
+        """Those of `values` that are lazy are about to be read, one by one."""
+
     def barrier(self) -> None:
         """The end of a call. It does not wait for the call's work."""
 

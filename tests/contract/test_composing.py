@@ -423,13 +423,14 @@ def test_clipping_by_value_applies_a_finite_gradient_whose_norm_would_overflow(s
     assert_close(model.bias, expected)
 
 
-def test_gradients_that_are_views_of_one_are_each_clipped_once(setup):
+@pytest.mark.parametrize("rule", [None, stepfn.clip_by_value(1.0)], ids=["alone", "after a rule"])
+def test_gradients_that_are_views_of_one_are_each_clipped_once(setup, rule):
     def loss_fn(model, x):
         return ((model[0].view(2, 3) + model[1].view(2, 3)) * x).sum()
 
     model = nn.ParameterList(nn.Parameter(torch.zeros(6)) for _ in range(2))
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-    step = setup.train_step(model, optimizer, loss_fn=loss_fn, grad_rule=stepfn.clip_by_value(1.0), clip_norm=0.1)
+    step = setup.train_step(model, optimizer, loss_fn=loss_fn, grad_rule=rule, clip_norm=0.1)
     for _ in range(4):
         step(torch.full((2, 3), 2.0))
     assert_close(list(model), [torch.full((6,), -0.4 / 12**0.5)] * 2)

@@ -233,6 +233,7 @@ class PassCheck:
             effects |= self._effects(rehearsal.stream(), changes=False) | _of_the_rule(
                 memory.proposed if memory else ()
             )
+            self._backend.compute(list(grads.values()))
         sketches = self._sketches(values, grads, divisors, captured=note is None) | effects
         return _Ran(sketches, values, divisors)
 
@@ -240,11 +241,12 @@ class PassCheck:
         with self._from_the_start(*disturbance) as rehearsal:
             with self._backend.eager_context(), watching(self._counted, self._forward.model) as divisors_of:
                 values = compute()
-            divisors = divisors_of(values[0])
-            if self._training is None:
-                return values, {}, divisors, rehearsal
-            scale = grad_scale(self._training.health, self._training.recipe.policy)
-            return values, gradients_of(values[0], self._params, scale), divisors, rehearsal
+            divisors, grads = divisors_of(values[0]), {}
+            if self._training is not None:
+                scale = grad_scale(self._training.health, self._training.recipe.policy)
+                grads = gradients_of(values[0], self._params, scale)
+        self._backend.compute([*values, *grads.values(), *self._watched.values()])
+        return values, grads, divisors, rehearsal
 
     def _run_for_good(self, eager: Pass, stored: dict[int, int]) -> Pass:
         """The program's results take the place of the Python's: `stored` has their indices, by the Python's `id`."""

@@ -72,11 +72,16 @@ def take_over(tensor: Tensor, result: Tensor) -> None:
 
 
 def fresh_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """With new buffers. Lazy originals are computed too, here where nothing is donated."""
+    """With new buffers. Lazy originals are computed too."""
     with torch.inference_mode(False), torch.no_grad():
         copies = [tensor.clone() for tensor in tensors]
-    torch_xla._XLAC._xla_sync_multi([*copies, *tensors], devices=[], wait=True, sync_xla_data=False)
+    compute([*copies, *tensors])
     return copies
+
+
+def compute(tensors: Sequence[Tensor]) -> None:
+    """As one program, which unlike a barrier is donated nothing."""
+    torch_xla._XLAC._xla_sync_multi(tensors, devices=[], wait=True, sync_xla_data=False)
 
 
 def _copy(tensors: list[Tensor]) -> None:

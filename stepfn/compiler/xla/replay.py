@@ -23,7 +23,7 @@ native = torch_xla._XLAC
 class Replay:
     def __init__(self, function: Callable[..., Sequence[Any]], arguments: list[Tensor]) -> None:
         """Run `function` once without executing it, and compile what it asked for. No argument changes."""
-        compute(arguments)
+        _compute_all(arguments)
         with torch.inference_mode(False), torch.no_grad(), _keeping_the_seed():
             arguments = _told_apart(arguments)
             copies = [tensor.clone() for tensor in arguments]
@@ -43,7 +43,7 @@ class Replay:
     def __call__(self, arguments: list[Tensor]) -> list[Any]:
         # Left to itself, torch_xla would compute just the lazy ones, and later do again what they share with others.
         if any(ownership.are_lazy(arguments)):
-            compute(arguments)
+            _compute_all(arguments)
         ownership.claim_for_a_program([arguments[index] for index in self._donated])
         results = list(self._constants)
         for place, output in zip(self._places, native._run_cached_graph(self._hash, self._parameters(arguments))):
@@ -54,7 +54,7 @@ class Replay:
         return results
 
 
-def compute(tensors: list[Tensor]) -> None:
+def _compute_all(tensors: list[Tensor]) -> None:
     """Run all that is pending, without moving the random stream on as a barrier does."""
     ownership.are_lazy(tensors)  # a view catches up with its base only when it is looked at
     with _keeping_the_seed():
