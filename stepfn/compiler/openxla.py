@@ -14,6 +14,7 @@ from ..parts.backend import Pending
 from .trace.tracing import Rewrite
 from .xla.cpu_forms import WithForms
 from .xla.replay import Replay
+from .xla.skips import undo_early
 
 aten = torch.ops.aten
 
@@ -40,6 +41,7 @@ class XlaCompiler:
         for node in module.graph.nodes:  # arithmetic on changing floats was traced on the host
             if "device" in node.kwargs or node.target is aten.scalar_tensor.default:
                 node.update_kwarg("device", self.device)
+        undo_early(module.graph)
         module.recompile()
         on_host = [index for index, value in enumerate(values) if isinstance(value, Tensor) and value.is_cpu]
         integers = [index for index, value in enumerate(values) if isinstance(value, int)]

@@ -38,11 +38,14 @@ def test_convolutions(torch_xla, channels, kernel, stride, padding, of_images):
     compare(torch_xla.device(), function, (6, channels, 17, 20), (9, channels, *kernel), (9,))
 
 
-def test_sums(torch_xla):
-    def function(x, prime):
-        return [x.sum(), x.sum((1, 0), True), x.mean(0), x.sum(-1), *torch.var_mean(x, 0, correction=0), prime.sum(0)]
+@pytest.mark.parametrize("shape", [(24, 5, 10, 31), (1, 5, 257, 1)], ids=["in stages", "a prime"])
+def test_sums_of_images(torch_xla, shape):
+    def function(images, weight):
+        x = aten.convolution(images, weight / 8, None, (1, 1), (0, 0), (1, 1), False, (0, 0), 1)
+        sums = [x.sum() / 8, x.sum((2, 0, 3), True), x.mean(0), x.sum(-1), x.mean((-1, -2)), x.sum(1, True)]
+        return [*sums, *torch.var_mean(x, (0, 2, 3), correction=0)]
 
-    compare(torch_xla.device(), function, (24, 50, 31), (257, 130))
+    compare(torch_xla.device(), function, shape, (130, 5, 1, 1))
 
 
 def test_a_convolutional_network_trains_as_by_hand():

@@ -76,3 +76,16 @@ def test_graphs_do_not_grow_with_the_window(metrics, compile):
         step(*args)
     assert totals(metrics) == (0, 0, [])
     assert metrics.metric_data("ExecuteTime")[0] >= 30
+
+
+def test_the_check_compiles_no_program_for_each_parameter(metrics):
+    def compiles(depth):
+        model = nn.Sequential(nn.Linear(5, 3), *(nn.Linear(3, 3) for _ in range(depth)))
+        step = Setup("xla", True).train_step(model, sgd(model))
+        metrics.clear_all()
+        step(*batch())
+        step(*batch())
+        return totals(metrics)[0]
+
+    compiles(1)  # what all depths share
+    assert compiles(6) <= compiles(2)

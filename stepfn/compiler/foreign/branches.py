@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes, _get_current_di
 
 from ..trace.cutting import subgraph
 from ..trace.scalars import Scalars
+from ..trace.tracing import latest_node
 from .memory import changed_by, is_draw, memories, needed
 
 
@@ -28,7 +29,7 @@ class Branches:
 
     def on_tensor(self, tensor: Tensor) -> bool:
         tensor.reshape(()).ne(0)
-        condition, root = latest_node(), _tracer().root
+        condition, root = latest_node(), get_proxy_mode().tracer.root  # type: ignore[union-attr]
         self._conditions.append(condition)
         with _disable_current_modes(), DisableTorchFunction():
             nodes = needed(condition.graph, [condition])
@@ -62,15 +63,6 @@ def as_scalar(number: Any, dtype: torch.dtype) -> Tensor:
     """`torch.full` would write into a tensor that belongs to no parameter, and so leave that one's piece."""
     tensor = tensor_behind(number)
     return torch.full((), number, dtype=dtype) if tensor is None else tensor.to(dtype, copy=True)
-
-
-def latest_node() -> fx.Node:
-    node: fx.Node = next(iter(reversed(_tracer().graph.nodes)))
-    return node
-
-
-def _tracer() -> Any:
-    return get_proxy_mode().tracer  # type: ignore[union-attr]
 
 
 def _harmless(root: Any, inputs: list[fx.Node], nodes: list[fx.Node], results: list[fx.Node]) -> fx.GraphModule:

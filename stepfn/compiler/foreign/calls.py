@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from ..trace.tracing import memory_of
-from .branches import Branches, as_scalar, latest_node
+from ..trace.tracing import latest_node, memory_of
+from .branches import Branches, as_scalar
 from .memory import memories
 from .numbers import Number, is_number
 

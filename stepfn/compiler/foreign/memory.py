@@ -17,8 +17,9 @@ def written(node: fx.Node) -> list[fx.Node]:
     if not isinstance(op, torch._ops.OpOverload) or not op._schema.is_mutable:
         return []
     given: dict[str, Any] = {**dict(zip(argument_names(op), node.args)), **node.kwargs}
-    targets: Any = [given.get(item.name) for item in op._schema.arguments if item.is_write]
-    return optree.tree_leaves(targets)
+    targets: list[fx.Node] = []
+    fx.map_arg([given.get(item.name) for item in op._schema.arguments if item.is_write], targets.append)
+    return targets
 
 
 def memories(*nodes: fx.Node) -> set[int]:

@@ -17,7 +17,7 @@ from ...core.devices import widest_float
 from ...core.gradients import Gradients
 from ...parts.peculiar import inner_optimizers
 from ..patches import patched
-from .tracing import NotYet
+from .tracing import NotYet, latest_node
 
 # Exact classes: a subclass may count or decide things in Python.
 ELEMENTWISE = {
@@ -30,6 +30,7 @@ SCHEDULED_UNLESS_ZERO = ("momentum", "weight_decay")
 # These choose a kernel, not a result.
 KERNEL_CHOICES = ("foreach", "fused", "capturable")
 SCHEDULED = "scheduled"
+UNDOES = "stepfn_undoes"  # in the `meta` of a node that puts a tensor back if the update is skipped
 
 # For each optimizer its class, and for each of its groups the number of parameters and the settings.
 Layout = tuple[tuple[type, tuple[tuple[int, tuple[tuple[str, Any], ...]], ...]], ...]
@@ -170,6 +171,7 @@ def traced_step(
         if skipped is not None:
             for tensor, old in zip(changing, before):
                 tensor.copy_(torch.where(skipped, old, tensor))
+                latest_node().meta[UNDOES] = True
 
 
 def _stand_in(kind: Any, groups: Any, params: Iterator[Any], values: Iterator[Tensor]) -> Optimizer:

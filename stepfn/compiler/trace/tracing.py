@@ -13,7 +13,7 @@ from torch._C import _current_graph_task_id
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.convert_frame import compile_lock
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -225,6 +225,10 @@ def inner_gradients(*args: Any, **kwargs: Any) -> Any:
         return torch.autograd.grad(*args, **kwargs)
     finally:
         _inner.pop()
+
+
+def latest_node() -> fx.Node:
+    return next(iter(reversed(get_proxy_mode().tracer.graph.nodes)))  # type: ignore[union-attr,no-any-return]
 
 
 def in_backward() -> bool:

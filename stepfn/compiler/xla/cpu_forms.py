@@ -1,4 +1,4 @@
-"""Faster forms of sums and convolutions on XLA's CPU device."""
+"""Faster forms of convolutions, and of the sums between them, on XLA's CPU device."""
 
 import itertools
 import math
@@ -42,8 +42,8 @@ class WithForms(fx.Interpreter):
         result = NotImplemented
         if op in FORMS and _is_worth_it(args[0]):
             result = FORMS[op](*args, **kwargs)
-        elif op in SUMS and _is_worth_it(args[0]) and kwargs.get("dtype") is None:
-            result = SUMS[op](_image_total if on_images else _total, *args, **kwargs)
+        elif on_images and op in SUMS and _is_worth_it(args[0]) and kwargs.get("dtype") is None:
+            result = SUMS[op](*args, **kwargs)
         elif on_images and _is_pointwise(op) and not any(isinstance(value, Tensor) for value in kwargs.values()):
             result = _channels_last(op, args, kwargs)
         result = op(*args, **kwargs) if result is NotImplemented else result
@@ -87,47 +87,28 @@ def _column_sums(matrix: Tensor) -> Tensor:
     return _column_sums((matrix.new_ones(2, size) @ matrix.reshape(size, -1))[0].view(-1, columns))
 
 
-def _total(tensor: Tensor, dims: list[int]) -> Tensor:
-    """The sum over sorted `dims`, which are kept with a size of 1."""
-    kept = [1 if dim in dims else size for dim, size in enumerate(tensor.shape)]
-    if dims == list(range(len(dims))):
-        return _column_sums(tensor.reshape(-1, math.prod(kept))).view(kept)
-    return tensor.sum(dims, keepdim=True)
+def _sum(images: Tensor, dim: Any = None, keepdim: bool = False, dtype: None = None) -> Tensor:
+    dims = [at % images.ndim for at in dim or range(images.ndim)]
+    pixels, turned = images.permute(TO_LAST), sorted(TO_FIRST[at] for at in dims)
+    if turned == list(range(len(turned))):
+        kept = pixels.shape[len(turned) :]
+        total = _column_sums(pixels.reshape(-1, math.prod(kept))).view(*[1] * len(turned), *kept)
+    else:
+        total = pixels.sum(turned, keepdim=True)
+    result = total.permute(TO_FIRST)
+    return result if keepdim else result.reshape([size for at, size in enumerate(images.shape) if at not in dims])
 
 
-def _image_total(tensor: Tensor, dims: list[int]) -> Tensor:
-    if tensor.ndim != 4:
-        return _total(tensor, dims)
-    return _total(tensor.permute(TO_LAST), sorted(TO_FIRST[dim] for dim in dims)).permute(TO_FIRST)
+def _mean(images: Tensor, dim: Any = None, keepdim: bool = False, dtype: None = None) -> Tensor:
+    result = _sum(images, dim, keepdim)
+    return result / (images.numel() // result.numel())
 
 
-Total = Callable[[Tensor, list[int]], Tensor]
-
-
-def _dims(tensor: Tensor, dims: Sequence[int] | None) -> list[int]:
-    return sorted(dim % tensor.ndim for dim in dims or range(tensor.ndim))
-
-
-def _sum(total: Total, tensor: Tensor, dim: Any = None, keepdim: bool = False, dtype: None = None) -> Tensor:
-    dims = _dims(tensor, dim)
-    result = total(tensor, dims)
-    return result if keepdim else result.reshape([size for at, size in enumerate(tensor.shape) if at not in dims])
-
-
-def _mean(total: Total, tensor: Tensor, dim: Any = None, keepdim: bool = False, dtype: None = None) -> Tensor:
-    result = _sum(total, tensor, dim, keepdim)
-    return result / (tensor.numel() // result.numel())
-
-
-def _var_mean(total: Total, tensor: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+def _var_mean(images: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
     if correction != 0:
         return NotImplemented
-    mean = _mean(total, tensor, dim, keepdim=True)
-    if total is _image_total and tensor.ndim == 4:
-        squares = _channels_last(_squared_distance, (tensor, mean), {})
-    else:
-        squares = _squared_distance(tensor, mean)
-    variance = _mean(total, squares, dim, keepdim)
+    mean = _mean(images, dim, keepdim=True)
+    variance = _mean(_channels_last(_squared_distance, (images, mean), {}), dim, keepdim)
     return variance, mean.view(variance.shape)
 
 

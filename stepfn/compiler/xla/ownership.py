@@ -6,7 +6,6 @@ buffer to themselves are noted here, and any other is given a copy first.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 import torch_xla
@@ -21,11 +20,9 @@ _node_or_buffer = torch_xla._XLAC._unique_id_for_ir_and_data
 are_lazy = torch_xla._XLAC._check_tensor_need_materialization
 
 
-class _Mark(NamedTuple):
-    identity: int  # never used twice
-    writes: int  # unlike a version, it counts those through `.data`
-    was_read: bool  # by a lazy operation, of which a copy is one
-
+# A tensor's identity, which is never used twice; its writes, counting those through `.data`; and whether a lazy
+# operation, such as a copy, has read it. A plain tuple, since every call makes several for each weight.
+_Mark = tuple[int, int, bool]
 
 # By `id`, and for the whole process, since steps share models. What a dead tensor leaves behind matches no other.
 _marks: dict[int, _Mark] = {}
@@ -39,15 +36,15 @@ def claim(tensors: Iterable[Tensor]) -> None:
 
 def claim_for_a_program(tensors: Iterable[Tensor]) -> None:
     """Stricter: a barrier computes all lazy results that need a buffer as it donates it, and a program does not."""
-    _copy([tensor for tensor in tensors if (mark := _mark(tensor)).was_read or _marks.get(id(tensor)) != mark])
+    _copy([tensor for tensor in tensors if (mark := _mark(tensor))[2] or _marks.get(id(tensor)) != mark])
 
 
 def own_after_a_barrier(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Those that the next barrier computes, and those that have not been written since they were noted."""
+    """Those that the next barrier computes, and those that have been read but not written since they were noted."""
     return [
         tensor
         for tensor, is_lazy in zip(tensors, are_lazy(tensors))
-        if is_lazy or _marks.get(id(tensor), ())[:2] == (_tensor_id(tensor), _writes(tensor))
+        if is_lazy or (_was_read(tensor) and _marks.get(id(tensor), ())[:2] == _mark(tensor)[:2])
     ]
 
 
@@ -68,7 +65,7 @@ def take_over(tensor: Tensor, result: Tensor) -> None:
         torch._functionalize_sync(tensor)
     else:  # XLA_DISABLE_FUNCTIONALIZATION
         torch_xla._XLAC._replace_xla_tensor(tensor, result)
-    _marks[id(tensor)] = _Mark(identity, _writes(tensor), False)
+    _marks[id(tensor)] = identity, _writes(tensor), False
 
 
 def fresh_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -106,8 +103,12 @@ def _groups(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
 
 
 def _mark(tensor: Tensor) -> _Mark:
-    # The first lazy read gives a tensor a node for good (`XLATensor::GetIrValue`), which shows as "address, index".
-    return _Mark(_tensor_id(tensor), _writes(tensor), "," in _node_or_buffer(tensor))
+    return _tensor_id(tensor), _writes(tensor), _was_read(tensor)
+
+
+def _was_read(tensor: Tensor) -> bool:
+    """The first lazy read gives a tensor a node for good (`XLATensor::GetIrValue`), which shows as "address, index"."""
+    return "," in _node_or_buffer(tensor)
 
 
 def _writes(tensor: Tensor) -> int:
