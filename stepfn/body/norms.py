@@ -15,7 +15,7 @@ from ..core.shards import is_sharded, sharded_norm
 from ..core.trees import leaves_of
 from .mean import at_least_float32
 
-LONG_VECTOR = 2**18
+USUAL = {(Tensor, torch.float32, torch.strided, True)}
 
 
 class Policy(NamedTuple):
@@ -66,25 +66,16 @@ def global_norm(tensors: Any) -> Tensor:
 
 
 def norm_of(tensors: list[Tensor]) -> Tensor:
+    usual = {(type(tensor), tensor.dtype, tensor.layout, tensor.is_cpu) for tensor in tensors} == USUAL
+    if usual and not bulk.pays(tensors[0]):  # which saves several looks at each
+        return internals.joint_norm(tensors)
     if tensors and all(bulk.pays(tensor) and tensor.dtype in bulk.FUSED_DTYPES for tensor in tensors):
         norm: Tensor = torch.linalg.vector_norm(internals.wide_norms(tensors))
         return norm
     dense = [at_least_float32(tensor.coalesce().values() if tensor.is_sparse else tensor) for tensor in tensors]
     if any(map(is_sharded, dense)):
         return sharded_norm(dense)
-    dense = [_length(tensor) if _is_long(tensor) else tensor for tensor in dense]
     return internals.joint_norm(dense) if dense else torch.zeros(())
-
-
-def _is_long(tensor: Tensor) -> bool:
-    plain = type(tensor) is Tensor and tensor.numel() >= LONG_VECTOR and tensor.dtype == torch.float32
-    return plain and tensor.is_cpu and not tensor.requires_grad and tensor.is_contiguous()
-
-
-def _length(tensor: Tensor) -> Tensor:
-    """A product uses every thread, and torch's norm only one."""
-    vector = tensor.view(-1)
-    return vector.dot(vector).sqrt_()
 
 
 def is_nonfinite(norm: Tensor) -> Tensor:

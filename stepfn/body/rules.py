@@ -23,7 +23,6 @@ def apply_rule(
     check_finite: bool,
     memory: Memory | None,
     grads: Gradients,
-    measure: Callable[[list[Tensor]], Tensor] = norm_of,
 ) -> Tensor | None:
     """Replace `grads` by what `rule` returns. The result is whether any pass was non-finite, which it might hide.
 
@@ -32,7 +31,7 @@ def apply_rule(
     reached = {name: param for param, name in names.items() if param in grads}
     # A state has its entries from the start, so its rule gets zeros for a parameter that this window did not reach.
     params = reached if memory is None else {name: param for param, name in names.items() if param.requires_grad}
-    tainted = is_nonfinite(measure(list(grads.values()))) if check_finite and not rule.only_clips else None
+    tainted = is_nonfinite(norm_of(list(grads.values()))) if check_finite and not rule.only_clips else None
     in_place = rule.only_clips and all(map(internals.is_free_to_read, grads.values()))
     reached = {name: param for name, param in reached.items() if name in params}  # one may have been frozen since
     weights = {name: param.detach() for name, param in params.items()}
@@ -46,7 +45,7 @@ def apply_rule(
         stamp = internals.edit_stamp(weights.values())  # a replay writes to sharded ones
         result = _named(found, params)
         if tainted is not None:
-            tainted = tainted | is_nonfinite(measure(list(result.values())))
+            tainted = tainted | is_nonfinite(norm_of(list(result.values())))
         return result
 
     given = Spare(_named(grads, params)) if in_place else _named(grads, params)

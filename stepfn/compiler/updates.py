@@ -14,15 +14,14 @@ from ..body.mean import Mean
 from ..body.norms import norm_of
 from ..core.counts import Count
 from ..core.devices import widest_float
-from ..core.errors import first_line, is_out_of_memory
+from ..core.errors import is_out_of_memory
 from ..core.shards import local_part
 from ..core.trees import map_leaves
 from ..parts.backend import Compilers, GraphCompiler
 from ..parts.optimizers import Owned, step_each
-from ..parts.plan import TUNING, UPDATE, Planner
+from ..parts.plan import UPDATE, Planner
 from ..parts.recipe import Recipe
 from ..parts.replicas import Replicas
-from ..parts.report import Report
 from . import bodies
 from .bodies import FlatMean, UpdateState
 from .check import next_check
@@ -31,7 +30,7 @@ from .check.updates import rehearsed_fault
 from .cuda import fused
 from .foreign.program import ForeignUpdates, Found, Skipped, State
 from .foreign.tracing import MoreVary
-from .programs import Program, Programs, Ready, compiling, raised
+from .programs import Program, Programs, Ready, raised
 from .trace.optimizers import ELEMENTWISE, TRACEABLE, Described, Describer, obstacle
 from .trace.tracing import Call, NotYet
 
@@ -45,7 +44,6 @@ class Updates(Programs):
         self.describe = Describer(recipe.optimizers, compilers.plain.device, compilers.plain.upload)
         self._replicas = replicas
         self._runs = 0
-        self._norm: Callable[[list[Tensor]], Tensor] | None = None
         self._sharded = replicas is not None and replicas.sharded
         kinds = set(map(type, recipe.optimizers))
         self._trait = "elementwise" if kinds <= ELEMENTWISE else "traceable" if kinds <= TRACEABLE else "foreign"
@@ -77,7 +75,7 @@ class Updates(Programs):
         if self._replicas is not None and self._replicas.agreed_route != route:
             self._planner.report.decline(UPDATE, RANKS_DIFFER)
             return None
-        norm = self.norm_of(list(mean.grads.values())) if self._sharded or self._has_a_norm_kernel else None
+        norm = norm_of(list(mean.grads.values())) if self._sharded else None
         if self._planner.plan.update == "pieces":
             ready = self._find_pieces(mean, owned, health, tainted, norm)
         else:
@@ -95,28 +93,6 @@ class Updates(Programs):
             self._planner.reject(UPDATE, raised(error))
             return None
         return outcome
-
-    def norm_of(self, grads: list[Tensor]) -> Tensor:
-        if self._has_a_norm_kernel:
-            try:
-                return self.start_norm()(grads)
-            except ArithmeticError as error:
-                self._planner.reject(TUNING, str(error))
-            except Exception as error:
-                self._planner.decline(TUNING, first_line(error))
-        return norm_of(grads)
-
-    def start_norm(self) -> Callable[[list[Tensor]], Tensor]:
-        if self._norm is None:
-            with compiling(Report(quiet=True), UPDATE, None):
-                self._norm = self._compilers.tuned.norm()  # type: ignore[union-attr]
-        return self._norm
-
-    @property
-    def _has_a_norm_kernel(self) -> bool:
-        """Ranks have none, since one of them might lose it in the middle of an update."""
-        plan = self._planner.plan
-        return plan.tuned and plan.update in ("tensorwise", "pieces") and self._replicas is None
 
     def _find_pieces(
         self, mean: Mean, owned: Owned, health: Health, tainted: Tensor | None, norm: Tensor | None
@@ -193,8 +169,6 @@ class Updates(Programs):
         )
         with contextlib.suppress(Exception):  # `update` meets the same error, and reports it
             self._compilers.tuned.tensorwise(self.recipe.policy, optimizers.layout, state)
-            if self._has_a_norm_kernel:
-                self.start_norm()
 
     def early(self, owned: Owned) -> tuple[int, ...]:
         """The places of the gradients that the ranks would like before backward ends. A CUDA graph cannot oblige."""

@@ -42,9 +42,6 @@ class TunedCompiler(GraphCompiler, Protocol):
     def tensorwise(self, policy: Policy, layout: Any, state: Any) -> Callable[[], Callable[[Any], Outcome]]:
         """Start to compile an update that calls a kernel for each tensor. The result waits for it."""
 
-    def norm(self) -> Callable[[list[Tensor]], Tensor]:
-        """Start to compile a faster `norm_of`."""
-
 
 class Compilers(NamedTuple):
     plain: GraphCompiler

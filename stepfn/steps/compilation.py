@@ -12,7 +12,6 @@ from torch import Tensor
 from ..body.close import Outcome
 from ..body.health import Health
 from ..body.mean import Mean
-from ..body.norms import norm_of
 from ..core import bulk
 from ..core.batches import Batch
 from ..core.errors import StepError, cannot_compile, check_choice, first_line
@@ -96,9 +95,6 @@ class Compilation:
         if self._updates is None or not mean.grads or not (routine or self._backend.device.type != "cpu"):
             return None
         return self._updates.update(mean, owned, health, tainted)
-
-    def norm_of(self, grads: list[Tensor]) -> Tensor:
-        return norm_of(grads) if self._updates is None else self._updates.norm_of(grads)
 
     def resume_at(self, calls: int) -> None:
         self.calls = calls

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..body.close import grad_scale, settled
 from ..body.health import Health
 from ..body.mean import Mean, merge
-from ..body.norms import is_nonfinite, spoil_if
+from ..body.norms import is_nonfinite, norm_of, spoil_if
 from ..core import buffers, internals
 from ..core.batches import Batch, copy_batch
 from ..core.counts import Count, is_zero_on_host
@@ -154,7 +154,7 @@ class Passes:
         """A hook may edit them, but cannot hide an overflow, as clipping by value would."""
         grads = window.mean.grads
         must_look = grads and self._recipe.policy.skip_nonfinite
-        bad = is_nonfinite(self._compilation.norm_of(list(grads.values()))) if must_look else None
+        bad = is_nonfinite(norm_of(list(grads.values()))) if must_look else None
         with self.user_code(), lent(grads, self.owned.params):
             emit(hooks, self.event(window.last_loss, window.micro_batches, window.number, **details))
         if bad is not None and grads:

@@ -386,7 +386,7 @@ class TrainStep(Step):
         rule, memory = None, recipe.memory(passes.owned)
         if recipe.grad_rule is not None:
             settings = (recipe.grad_rule, passes.owned.names, replay, recipe.policy.skip_nonfinite, memory)
-            rule = passes.user_code()(partial(apply_rule, *settings, measure=self._compilation.norm_of))
+            rule = passes.user_code()(partial(apply_rule, *settings))
         scale, reduce = grad_scale(health, recipe.policy), None if reduced else partial(passes.reduce, window)
         outcome = close_window(window.mean, scale, update, reduce, rule, show if recipe.hooks.before_update else None)
         if memory is not None:

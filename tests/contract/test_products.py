@@ -87,13 +87,3 @@ def test_the_norm_of_gradients_in_any_layout(cpu, two_threads):
     twins.train(batches(2))
     assert twins.step(*poisoned()).skipped
     twins.check()
-
-
-def test_a_wrong_norm_kernel_is_caught_before_it_is_used(cpu, monkeypatch):
-    def forgetful(inputs):
-        inputs[1].copy_(inputs[0].square().sum())
-
-    monkeypatch.setattr("stepfn.compiler.cpu.squares._add_squares", forgetful)
-    twins = Twins(cpu, deep_mlp, adamw, clip_norm=0.01, steps_down=True, tolerance=1e-4)
-    twins.train(batches(6))
-    assert "for a gradient norm of" in twins.step.explain()

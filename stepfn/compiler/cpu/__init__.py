@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch._inductor import config as inductor_config
 
 from ...body.close import Outcome
@@ -24,7 +24,6 @@ from .kernels import FastKernels
 from .pooling import MaxPooling
 from .products import has_onednn, is_small
 from .rows import Rows
-from .squares import Squares
 from .tensorwise import start_update
 from .update_kernels import Kernels
 from .workspace import Workspace
@@ -57,9 +56,6 @@ class TunedInductor(Inductor):
 
     def tensorwise(self, policy: Policy, layout: Layout, state: UpdateState) -> Callable[[], Callable[[Any], Outcome]]:
         return start_update(partial(self._kernels.find, self), policy, layout, state)
-
-    def norm(self) -> Callable[[list[Tensor]], Tensor]:
-        return Squares(self)
 
     def _generate(self, functional: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         if has_onednn():

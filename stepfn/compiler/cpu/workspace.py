@@ -14,13 +14,15 @@ from ..trace.opaque import DIRECT
 from ..trace.tracing import memory_of
 
 FIXED_ALLOCATION = re.compile(r"empty_strided_cpu\([\d(), ]+torch\.\w+\)")
+FIXED_VIEW = re.compile(r"reinterpret_tensor\(buf\d+, \([\d, ]*\), \([\d, ]*\), \d+\)")
+FIXED = re.compile(f"{FIXED_ALLOCATION.pattern}|{FIXED_VIEW.pattern}")
 OWN_OPERATION = re.compile(r"torch\.ops\.stepfn\.(\w+)\.default")
 SIZE_ASSERT = re.compile(r"^ +assert_(size_stride|tensor_metadata)\w*\(.*\)$", re.MULTILINE)
 LARGEST_KEPT_BYTES = 2**15
 
 
 class Workspace:
-    """Runs generated Python, which must have no branches or loops, with names in place of its small allocations.
+    """Runs generated Python, which must have no branches or loops, with names for its small allocations and their views.
 
     Sizes and strides are asserted on the first run only.
     """
@@ -43,18 +45,23 @@ class Workspace:
         return self._code(values)
 
     def _first_run(self, values: list[Any]) -> Sequence[Any]:
-        outputs = self._rewritten(checks=True)(values)
+        lasting, kept = set(map(memory_of, self._kept.values())), dict(self._kept)
+
+        def noted(name: str, tensor: Tensor) -> Tensor:
+            return kept.setdefault(name, tensor) if memory_of(tensor) in lasting else tensor
+
+        outputs = self._rewritten('noted("{name}", {made})', noted=noted)(values)
         public = (output for index, output in enumerate(outputs) if index not in self._private)
         returned = {memory_of(output) for output in public if isinstance(output, Tensor)}
-        self._kept = {name: buffer for name, buffer in self._kept.items() if memory_of(buffer) not in returned}
-        self._code = self._rewritten(checks=False)
+        self._kept = {name: tensor for name, tensor in kept.items() if memory_of(tensor) not in returned}
+        self._code = self._rewritten("{made}", asserts=False)
         return outputs
 
-    def _rewritten(self, checks: bool) -> Compiled:
+    def _rewritten(self, otherwise: str, asserts: bool = True, **names: Any) -> Compiled:
         def name_if_kept(found: re.Match[str]) -> str:
-            return name if (name := f"kept{found.start()}") in self._kept else found[0]
+            name = f"kept{found.start()}"
+            return name if name in self._kept else otherwise.format(name=name, made=found[0])
 
-        scope = {**self._scope, **self._kept}
-        source = FIXED_ALLOCATION.sub(name_if_kept, self._source)
-        exec(compile(source if checks else SIZE_ASSERT.sub("", source), "<generated step>", "exec"), scope)
+        scope, source = {**self._scope, **self._kept, **names}, FIXED.sub(name_if_kept, self._source)
+        exec(compile(source if asserts else SIZE_ASSERT.sub("", source), "<generated step>", "exec"), scope)
         return partial(scope.pop("call"), *self._runner)
