@@ -117,7 +117,8 @@ def why_apart(facts: Facts) -> str | None:
 
 def _is_large(facts: Facts) -> bool:
     heavy = (facts.weights if facts.ranks else facts.elements) > FEW_ELEMENTS
-    return facts.tunable and (facts.tensors > FEW_TENSORS or (heavy and not facts.rule))  # a rule gains from one graph
+    rule_joins = facts.rule and not facts.gradient_hooks  # which gains more
+    return facts.tunable and (facts.tensors > FEW_TENSORS or (heavy and not rule_joins))
 
 
 class Planner:
