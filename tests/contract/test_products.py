@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ..harness import Twins, adamw, assert_close, assert_wholly_compiled, batch, batches, deep_mlp, poisoned
+from ..harness import Twins, assert_close, assert_wholly_compiled, batch, batches, deep_mlp, poisoned
 
 
 def wide_mlp(*widths):

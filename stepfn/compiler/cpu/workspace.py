@@ -22,7 +22,7 @@ LARGEST_KEPT_BYTES = 2**15
 
 
 class Workspace:
-    """Runs generated Python, which must have no branches or loops, with names for its small allocations and their views.
+    """Runs generated Python, which must have no branches or loops, with names for its small tensors and their views.
 
     Sizes and strides are asserted on the first run only.
     """
