@@ -21,6 +21,7 @@ XLA_PYTHON = ">=3.12,!=3.13.0,<3.14"  # torch_xla ends at 3.13, and 3.13.0 canno
 IPU_PYTHON = "3.8"  # the only one that PopTorch is built for
 QUICK_NOTEBOOKS = ["notebooks/quick_start.ipynb", "notebooks/unit_testing.ipynb"]
 ABOUT_GENERATED_CODE = [f"tests/contract/test_{name}.py" for name in ("kernels", "products", "shortcuts", "composing")]
+FIRST_CASES = "--cases=first"
 XLA_NOTEBOOK = "notebooks/xla.ipynb"
 
 
@@ -32,7 +33,7 @@ def cpu(session):
     session.run("ruff", "format", "--check")
     session.run("mypy", "stepfn", "tests/typed_script.py")
     session.run("pytest", "--cases=all", *session.posargs, env={"STEPFN_REQUIRE_ECOSYSTEM": "1"})
-    session.run("pytest", *ABOUT_GENERATED_CODE, "--all-kernels", "-m", "not kernels", *session.posargs)
+    session.run("pytest", FIRST_CASES, *ABOUT_GENERATED_CODE, "--all-kernels", "-m", "not kernels", *session.posargs)
     session.run("python", "-m", "tests.sweep", "--graphs=30")
     session.run("python", "notebooks/run.py", *QUICK_NOTEBOOKS)
 
@@ -41,7 +42,7 @@ def cpu(session):
 def cuda(session):
     """torch's real CUDA host code, Inductor and Triton, on a driver that runs no kernels and counts the launches."""
     session.install("-e", ".[test]")
-    session.run("python", "-m", "tests.null_cuda", "-m", "pytest", "-k", "cuda", *session.posargs)
+    session.run("python", "-m", "tests.null_cuda", "-m", "pytest", FIRST_CASES, "-k", "cuda", *session.posargs)
 
 
 @nox.session(python=PYTHON)
@@ -50,8 +51,8 @@ def accelerators(session):
     session.install("-e", ".[test]")
     # These files are about capturing and checking, which is the same on both devices.
     once = [f"--ignore=tests/contract/test_{name}.py" for name in ("capture", "check", "python_state")]
-    session.run("pytest", *once, *session.posargs, env={"STEPFN_STAND_IN": "toy"})
-    session.run("pytest", *session.posargs, env={"STEPFN_STAND_IN": "tpu"})
+    session.run("pytest", FIRST_CASES, *once, *session.posargs, env={"STEPFN_STAND_IN": "toy"})
+    session.run("pytest", FIRST_CASES, *session.posargs, env={"STEPFN_STAND_IN": "tpu"})
 
 
 @nox.session(python=XLA_PYTHON)
@@ -59,14 +60,14 @@ def xla(session):
     """On torch 2.9, the oldest that compiles: real torch_xla's CPU device, two ranks, and the CPU's generated code."""
     session.install("-e", ".[xla,test]")
     selected = "xla or distributed or kernels or shortcuts"
-    session.run("pytest", "-k", selected, *session.posargs, env={"PJRT_DEVICE": "CPU"})
+    session.run("pytest", FIRST_CASES, "-k", selected, *session.posargs, env={"PJRT_DEVICE": "CPU"})
 
 
 @nox.session(python=IPU_PYTHON)
 def ipu(session):
     """The eager contract suite and the IPU tests, on the only Python and torch that PopTorch accepts."""
     session.install("torch==2.0.1", "numpy<2", "-e", ".[test]")
-    session.run("pytest", *session.posargs)
+    session.run("pytest", FIRST_CASES, *session.posargs)
 
 
 @nox.session(python=IPU_PYTHON, default=False)

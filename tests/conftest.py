@@ -2,6 +2,7 @@ import collections
 import gc
 import importlib.util
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)  # the tests run in parallel; those about threads set their own
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
+SLOW = Path(__file__).with_name("slow.txt")
 NO_STAND_IN = "needs a device that is registered from Python: run `nox -s accelerators`"
 if STAND_IN:
     accelerators.install()  # before any backward pass
@@ -47,9 +49,9 @@ def pytest_addoption(parser):
     )
     parser.addoption(
         "--cases",
-        choices=("first", "all"),
-        default="first",
-        help="which cases to run of a test that compiles or starts ranks",
+        choices=("quick", "first", "all"),
+        default="quick",
+        help="which cases to run of a test that compiles or starts ranks; `quick` is `first` without tests/slow.txt",
     )
 
 
@@ -59,7 +61,9 @@ def pytest_collection_modifyitems(config, items):
         skip_those_that_need_values(items)
     # A case that is asked for by name always runs.
     if config.getoption("--cases") != "all" and not any("[" in argument for argument in config.args):
-        for item in later_cases(items):
+        named = any("::" in argument for argument in config.args)
+        slow = SLOW.read_text().splitlines() if config.getoption("--cases") == "quick" and not named else ()
+        for item in later_cases(items) | {item for item in items if item.nodeid in slow}:
             item.add_marker(pytest.mark.skip("a long test, or a later case of one; run `pytest --cases=all`"))
 
 

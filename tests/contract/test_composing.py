@@ -177,6 +177,17 @@ def test_clipping_hides_no_overflow(setup, clip):
     assert not clip(0.1)(weights, {"w": torch.tensor([1.0, torch.inf])}, None)["w"].isfinite().all()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("values", [[], [0.05, -0.1], [0.05, -0.3], [0.3, 0.0], [0.05, torch.nan], [-torch.inf, 0.3]])
+def test_clipping_by_value_is_a_clamp_that_leaves_its_argument_alone(dtype, values):
+    grad, before = (torch.tensor(values, dtype=dtype) for _ in range(2))
+    clipped = clip_by_value(0.1)({"w": torch.zeros_like(grad)}, {"w": grad}, None)["w"]
+    finite = before.isfinite()
+    assert clipped[finite].tolist() == before.float().clamp(-0.1, 0.1).to(dtype)[finite].tolist()
+    assert clipped[~finite].isnan().all()
+    assert grad.float().nan_to_num().equal(before.float().nan_to_num())
+
+
 def test_clipping_a_sparse_gradient_by_value():
     model = nn.Embedding.from_pretrained(torch.zeros(3, 1), freeze=False, sparse=True)
     options = {"loss_fn": lambda model, rows: model(rows).sum(), "grad_rule": clip_by_value(1.5)}
