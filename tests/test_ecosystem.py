@@ -144,6 +144,26 @@ def test_a_lora_adapter_trains_alone():
     assert_wholly_compiled(step)
 
 
+@pytest.mark.long
+def test_a_reference_pass_without_the_adapter_under_reentrant_checkpointing():
+    def model():
+        base, peft = tiny_llama(), library("peft")
+        enable = getattr(base, "activation_checkpointing_enable", None) or base.gradient_checkpointing_enable
+        enable({"use_reentrant": True})
+        adapted = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
+        adapted.enable_input_require_grads()
+        return adapted
+
+    def loss_fn(model, tokens):
+        with torch.no_grad(), model.disable_adapter():
+            reference = model(input_ids=tokens, labels=tokens).loss
+        return -F.logsigmoid(reference - model(input_ids=tokens, labels=tokens).loss)
+
+    twins = Twins(DEFAULTS, model, loss_fn=loss_fn, steps_down=True)
+    twins.train([(padded_text().input_ids,) for _ in range(5)])
+    assert "Compiled the module" in twins.step.explain(), twins.step.explain()
+
+
 def test_torchmetrics_on_aux():
     def loss_fn(model, x, y):
         logits = model(x)

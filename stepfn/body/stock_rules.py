@@ -40,13 +40,14 @@ class _ByValue:
         return _each(partial(self._clipped, isinstance(grads, Spare)), params, grads)
 
     def _clipped(self, in_place: bool, param: Tensor, grad: Tensor) -> Tensor:
+        limit = min(self.limit, torch.finfo(grad.dtype).max)
         if type(grad) is Tensor and internals.runs_on_torchs_kernels(grad) and grad.numel():
             size = max(abs(bound.item()) for bound in grad.aminmax())  # a NaN is both bounds
-            if size <= self.limit:  # as most are, which saves writing them
+            if size <= limit:  # as most are, which saves writing them
                 return grad
             if size < torch.inf:
-                return (grad.clamp_ if in_place else grad.clamp)(-self.limit, self.limit)
-        return _unless_overflowed(grad.abs(), grad.clamp(-self.limit, self.limit))
+                return (grad.clamp_ if in_place else grad.clamp)(-limit, limit)
+        return _unless_overflowed(grad.abs(), grad.clamp(-limit, limit))
 
 
 @dataclasses.dataclass(frozen=True)

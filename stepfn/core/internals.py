@@ -18,6 +18,8 @@ Mode = TypeVar("Mode", bound="ThreadMode")
 FOREACH_TAKES_TENSORS = "Tensor" in torch.ops.aten._foreach_mul_.overloads()
 
 COMPILED_CHILD = "_orig_mod"
+# Older versions of torch add up a norm in one run, which loses 0.2% over 32 million elements.
+LONGEST_SUM = 2**21
 
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 
@@ -109,8 +111,15 @@ def joint_norm(tensors: list[Tensor]) -> Tensor:
         # The compiler fuses these sums into the kernels that make the tensors.
         squares = [tensor.abs().square().sum() for tensor in tensors]
         return sum(squares[1:], squares[0]).sqrt()
+    if device == "cpu" and max([tensor.numel() for tensor in tensors]) > LONGEST_SUM:
+        tensors = [part for tensor in tensors for part in _in_parts(tensor)]
     norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)))
     return norm
+
+
+def _in_parts(tensor: Tensor) -> Sequence[Tensor]:
+    is_long = tensor.numel() > LONGEST_SUM and tensor.is_contiguous()
+    return tensor.view(-1).split(LONGEST_SUM) if is_long else [tensor]  # type: ignore[no-untyped-call,no-any-return]
 
 
 def lerp_all_(starts: list[Tensor], ends: list[Tensor], weight: float) -> None:

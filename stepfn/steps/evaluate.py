@@ -14,6 +14,7 @@ from ..core.counts import Basis, Count, CountFn, basis_of, count_items, is_zero_
 from ..core.devices import widest_float
 from ..core.divisors import watching
 from ..core.errors import StepError
+from ..core.gradients import shielded
 from ..core.interrupts import holding
 from ..core.trees import detached, detached_tensor, map_tensors
 from ..parts.backend import Backend
@@ -78,7 +79,7 @@ class EvalStep(Step):
                     raise
             if streams is not None:
                 set_streams(self._backend, streams)
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), shielded(list(self._forward.model.parameters())):
             result = self._run(map_tensors(lambda tensor: tensor.clone() if tensor.is_inference() else tensor, batch))
         self._differentiates = True
         return result

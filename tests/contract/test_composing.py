@@ -188,6 +188,16 @@ def test_clipping_by_value_is_a_clamp_that_leaves_its_argument_alone(dtype, valu
     assert grad.float().nan_to_num().equal(before.float().nan_to_num())
 
 
+def test_a_limit_beyond_the_dtypes_range_hides_no_overflow():
+    grads = {"w": torch.tensor([1.0, torch.inf]).half()}
+    assert clip_by_value(1e6)(grads, grads, None)["w"].float().isnan().tolist() == [False, True]
+
+
+def test_the_norm_of_a_long_gradient_keeps_its_digits():
+    matrix = torch.randn(2**12, 2**12 + 1)
+    assert stepfn.global_norm([matrix]).item() == pytest.approx(matrix.double().norm().item(), rel=1e-4)
+
+
 def test_clipping_a_sparse_gradient_by_value():
     model = nn.Embedding.from_pretrained(torch.zeros(3, 1), freeze=False, sparse=True)
     options = {"loss_fn": lambda model, rows: model(rows).sum(), "grad_rule": clip_by_value(1.5)}
@@ -366,6 +376,19 @@ def test_an_eval_loss_that_takes_gradients(any_setup):
         assert_close(loss, expected)
     assert not loss.requires_grad
     assert not (any_setup.compile and any_setup.on_cpu and CAPTURES_GRADIENTS) or repr(evaluate).endswith(": compiled")
+
+
+def test_an_eval_loss_that_calls_backward_leaves_no_gradients(setup):
+    def loss_fn(model, x):
+        x = x.clone().requires_grad_()
+        model(x).sum().backward()
+        return x.grad.square().mean()
+
+    model, (x, _) = mlp(), batch()
+    expected, evaluate = loss_fn(copy.deepcopy(model), x), setup.eval_step(model, loss_fn=loss_fn)
+    for _ in range(4):
+        assert_close(evaluate(x).loss, expected)
+        assert all(param.grad is None for param in model.parameters())
 
 
 def tied_and_frozen():

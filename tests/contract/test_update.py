@@ -72,6 +72,7 @@ def test_muon_beside_adamw_shares_one_norm(setup):
     twins.train(batches(6))
     if setup.compile:
         assert_wholly_compiled(twins.step)
+        assert "recompiled" not in twins.step.explain()
 
 
 def test_the_schedule_advances_once_per_window_skipped_or_not(setup):

@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 import stepfn
@@ -69,6 +70,17 @@ def test_unequal_counts_and_a_flush_equal_one_process(kind, compile):
     assert "ranks=2" in text
     assert ("Compiled the update" in text) == bool(compile)
     assert ("Compiled forward and backward" in text) == (bool(compile) and kind == "ddp")
+
+
+def test_fsdps_blocks_are_compiled():
+    reference = nn.Sequential(
+        nn.Linear(5, 8), *(nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)) for _ in "ab")
+    )
+    model = copy.deepcopy(reference)
+    for block in (*model[1:], model):
+        fully_shard(block, mesh=dist.init_device_mesh("cpu", (2,)))
+    step = train_both(model, reference, [batches(2) for _ in range(5)], optimizer=sgd)
+    assert "Compiled the module" in step.explain(), step.explain()
 
 
 @both_wrappers

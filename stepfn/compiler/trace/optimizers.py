@@ -91,9 +91,9 @@ class Describer:
     def __call__(self) -> Described:
         optimizers, settings, states = self._optimizers, [], []
         for optimizer in optimizers:
-            state_of = optimizer.state.get
+            state_of, names = optimizer.state.get, _names(optimizer)
             for group in optimizer.param_groups:
-                settings.append((len(group["params"]), *map(group.get, optimizer.defaults)))
+                settings.append((len(group["params"]), *map(group.get, names)))
                 states += [state_of(param) or {} for param in group["params"]]
         if self._settings is None or settings != self._settings:
             self._settings = settings if self._read(optimizers) else None
@@ -120,9 +120,14 @@ class Describer:
         return not any(isinstance(group.get("betas"), list) for group in groups)
 
 
+def _names(optimizer: Optimizer) -> dict[str, Any]:
+    """Of its settings. Copying or loading an optimizer adds this one, if it lacks it."""
+    return {**optimizer.defaults, "differentiable": None}
+
+
 def _describe(group: dict[str, Any], optimizer: Optimizer, numbers: list[Any]) -> Any:
     settings = []
-    for name in optimizer.defaults:
+    for name in _names(optimizer):
         value = group.get(name)
         if name == "betas" and value is not None:
             numbers += value
