@@ -119,7 +119,7 @@ def joint_norm(tensors: list[Tensor]) -> Tensor:
 
 def _in_parts(tensor: Tensor) -> Sequence[Tensor]:
     is_long = tensor.numel() > LONGEST_SUM and tensor.is_contiguous()
-    return tensor.view(-1).split(LONGEST_SUM) if is_long else [tensor]  # type: ignore[no-untyped-call,no-any-return]
+    return tensor.view(-1).split(LONGEST_SUM) if is_long else [tensor]
 
 
 def lerp_all_(starts: list[Tensor], ends: list[Tensor], weight: float) -> None:

@@ -189,8 +189,8 @@ def test_clipping_by_value_is_a_clamp_that_leaves_its_argument_alone(dtype, valu
 
 
 def test_a_limit_beyond_the_dtypes_range_hides_no_overflow():
-    grads = {"w": torch.tensor([1.0, torch.inf]).half()}
-    assert clip_by_value(1e6)(grads, grads, None)["w"].float().isnan().tolist() == [False, True]
+    grads = {"w": torch.tensor([1.0, torch.inf])}
+    assert clip_by_value(1e39)(grads, grads, None)["w"].isnan().tolist() == [False, True]
 
 
 def test_the_norm_of_a_long_gradient_keeps_its_digits():
