@@ -9,7 +9,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
-from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 import stepfn
@@ -73,6 +72,8 @@ def test_unequal_counts_and_a_flush_equal_one_process(kind, compile):
 
 
 def test_fsdps_blocks_are_compiled():
+    from torch.distributed.fsdp import fully_shard
+
     reference = nn.Sequential(
         nn.Linear(5, 8), *(nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)) for _ in "ab")
     )
