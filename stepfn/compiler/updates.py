@@ -75,10 +75,10 @@ class Updates(Programs):
         if self._replicas is not None and self._replicas.agreed_route != route:
             self._planner.report.decline(UPDATE, RANKS_DIFFER)
             return None
-        norm = norm_of(list(mean.grads.values())) if self._sharded else None
         if self._planner.plan.update == "pieces":
-            ready = self._find_pieces(mean, owned, health, tainted, norm)
+            ready = self._find_pieces(mean, owned, health, tainted)
         else:
+            norm = norm_of(list(mean.grads.values())) if self._sharded else None
             key, tensors, call = self._request(self.describe(), mean, owned, health, tainted, norm)
             ready = self.find(UPDATE, key, (), tensors, call)
         self._runs += 1
@@ -94,9 +94,7 @@ class Updates(Programs):
             return None
         return outcome
 
-    def _find_pieces(
-        self, mean: Mean, owned: Owned, health: Health, tainted: Tensor | None, norm: Tensor | None
-    ) -> Ready | None:
+    def _find_pieces(self, mean: Mean, owned: Owned, health: Health, tainted: Tensor | None) -> Ready | None:
         try:
             contents, reading = self._foreign.read(owned)
         except NotImplementedError as error:
@@ -104,14 +102,14 @@ class Updates(Programs):
             return None
         window = self.flat(mean, owned, weighted=False)
         tensors = [*owned.params, *reading.tensors, *window.tensors()]
-        state = State(contents, reading, health, window, tainted, norm, Found())
+        state = State(contents, reading, health, window, tainted, Found())
         key = (contents.outline, window.key(), (reading.surroundings, reading.sharing))
         try:
             return self.find(UPDATE, key, [state], tensors, partial(Call, step_each, state))
         except Skipped:
             return None
         except MoreVary:
-            return self._find_pieces(mean, owned, health, tainted, norm)
+            return self._find_pieces(mean, owned, health, tainted)
 
     def proven(self, *arguments: Any) -> Ready:
         """The update for the arguments of `_request`, provided that it is built and not due for a check."""

@@ -3,7 +3,7 @@
 import inspect
 import re
 import textwrap
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -50,18 +50,21 @@ class Workspace:
         def noted(name: str, tensor: Tensor) -> Tensor:
             return kept.setdefault(name, tensor) if memory_of(tensor) in lasting else tensor
 
-        outputs = self._rewritten('noted("{name}", {made})', noted=noted)(values)
+        outputs = self._rewritten(noted)(values)
         public = (output for index, output in enumerate(outputs) if index not in self._private)
         returned = {memory_of(output) for output in public if isinstance(output, Tensor)}
         self._kept = {name: tensor for name, tensor in kept.items() if memory_of(tensor) not in returned}
-        self._code = self._rewritten("{made}", asserts=False)
+        self._code = self._rewritten(None)
         return outputs
 
-    def _rewritten(self, otherwise: str, asserts: bool = True, **names: Any) -> Compiled:
-        def name_if_kept(found: re.Match[str]) -> str:
-            name = f"kept{found.start()}"
-            return name if name in self._kept else otherwise.format(name=name, made=found[0])
+    def _rewritten(self, noted: Callable[[str, Tensor], Tensor] | None) -> Compiled:
+        """Only the first run has `noted`, which is shown each tensor that might be kept."""
 
-        scope, source = {**self._scope, **self._kept, **names}, FIXED.sub(name_if_kept, self._source)
-        exec(compile(source if asserts else SIZE_ASSERT.sub("", source), "<generated step>", "exec"), scope)
+        def name_if_kept(found: re.Match[str]) -> str:
+            if (name := f"kept{found.start()}") in self._kept:
+                return name
+            return f'noted("{name}", {found[0]})' if noted else found[0]
+
+        scope, source = {**self._scope, **self._kept, "noted": noted}, FIXED.sub(name_if_kept, self._source)
+        exec(compile(source if noted else SIZE_ASSERT.sub("", source), "<generated step>", "exec"), scope)
         return partial(scope.pop("call"), *self._runner)

@@ -55,13 +55,12 @@ class State(NamedTuple):
     health: Health
     window: FlatMean
     tainted: Tensor | None
-    norm: Tensor | None
     found: Found
 
     def verdict(self, policy: Policy) -> Verdict:
         if self.found.verdict is None:
             mean = self.window.mean(list(self.contents.params))
-            self.found.verdict = judge(list(mean.grads.values()), policy, mean.items, self.tainted, self.norm)
+            self.found.verdict = judge(list(mean.grads.values()), policy, mean.items, self.tainted)
         return self.found.verdict
 
     def registers(self, traced: Traced) -> Any:
@@ -178,9 +177,7 @@ def _bind(policy: Policy, traced: Traced, graph: Compiled) -> Callable[[Any], Ou
 
         mean, judged = state.window.mean(list(state.contents.params)), state.found.verdict
         with torch.no_grad():
-            return apply_update(
-                state.health, policy, optimize, mean, state.tainted, judged.norm if judged else state.norm
-            )
+            return apply_update(state.health, policy, optimize, mean, state.tainted, judged.norm if judged else None)
 
     return update
 
