@@ -23,6 +23,7 @@ class Outcome(NamedTuple):
     grad_norm: Tensor
     skipped: Tensor
     health: Health
+    averaged: bool | None = None  # whether the update has seen to the targets of a `Move`
 
 
 def close_window(
@@ -31,20 +32,20 @@ def close_window(
     update: Callable[[Mean, Tensor | None], Outcome],
     reduce: Callable[[Mean], Mean] | None = None,
     rule: Callable[[Gradients], Tensor | None] | None = None,
-    show: Callable[[Mean], None] | None = None,
+    show: Callable[[Mean, Tensor | None], None] | None = None,
 ) -> Outcome:
     """Update from a whole window, whose gradients carry `scale`.
 
     Args:
         update: `apply_update`, eager or compiled.
         reduce: Averages over the ranks.
-        rule: Replaces the gradients, and returns whether one of its passes was not finite.
-        show: Runs `on_before_optimizer_step`.
+        rule: Replaces the gradients, and returns whether one of its passes was not finite, if it has looked.
+        show: Runs `on_before_optimizer_step`, and is told what the rule returned.
     """
     mean = settled(mean, scale, reduce)
     tainted = rule(mean.grads) if rule is not None and mean.grads else None
     if show is not None:
-        show(mean)
+        show(mean, tainted)
     return update(mean, tainted)
 
 

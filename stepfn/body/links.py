@@ -24,6 +24,13 @@ READS_ITS_FRAME = {"locals", "vars", "eval", "exec", "_getframe", "currentframe"
 class Spare(Dict[str, Tensor]):
     """Gradients on the host that nothing else holds, which clipping may edit in place."""
 
+    overflowed: bool | None = None  # once a rule has read them all
+
+    def again(self) -> Spare:
+        other = Spare(self)
+        other.overflowed = self.overflowed
+        return other
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rule:
@@ -102,7 +109,7 @@ class _Chain(Rule):
         for place, link in enumerate(self.links):
             result, own = link.apply(dict(params), grads, grad_at, state[place] if self.has_state else ())
             check_like("What a rule in a chain returned", result, params)
-            later, result = Spare(result) if isinstance(result, Spare) else dict(result), {}
+            later, result = result.again() if isinstance(result, Spare) else dict(result), {}
             grads.clear()  # the caller still holds the first
             grads = later
             states.append(own)

@@ -52,6 +52,8 @@ def apply_rule(
     result, state = rule.apply(dict(weights), given, grad_at, () if memory is None else memory.copy())
     _check_unedited(weights, stamp)
     check_like("What grad_rule returned", result, params)
+    if check_finite and isinstance(result, Spare) and result.overflowed is not None:
+        tainted = torch.tensor(result.overflowed, device="cpu")
     if memory is not None:
         memory.propose(state)
     # Copies, since clipping works in place and a rule may return anything, the weights included.

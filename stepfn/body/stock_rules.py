@@ -37,16 +37,21 @@ class _ByValue:
     limit: float
 
     def __call__(self, params: Named, grads: Named, grad_at: GradAt) -> Named:
-        return _each(partial(self._clipped, isinstance(grads, Spare)), params, grads)
+        spare = grads if isinstance(grads, Spare) else None
+        if spare is not None and all(type(grad) is Tensor for grad in grads.values()):  # a shard is only a part
+            spare.overflowed = False
+        return _each(partial(self._clipped, spare), params, grads)
 
-    def _clipped(self, in_place: bool, param: Tensor, grad: Tensor) -> Tensor:
+    def _clipped(self, spare: Spare | None, param: Tensor, grad: Tensor) -> Tensor:
         limit = min(self.limit, torch.finfo(grad.dtype).max)
         if type(grad) is Tensor and internals.runs_on_torchs_kernels(grad) and grad.numel():
             size = max(abs(bound.item()) for bound in grad.aminmax())  # a NaN is both bounds
             if size <= limit:  # as most are, which saves writing them
                 return grad
             if size < torch.inf:
-                return (grad.clamp_ if in_place else grad.clamp)(-limit, limit)
+                return (grad.clamp if spare is None else grad.clamp_)(-limit, limit)
+            if spare is not None and spare.overflowed is not None:
+                spare.overflowed = True
         return _unless_overflowed(grad.abs(), grad.clamp(-limit, limit))
 
 

@@ -14,6 +14,7 @@ import optree
 import torch
 from torch import Tensor, fx
 
+from ..body.average import targets_in
 from ..body.close import Outcome, apply_update, close_window, grad_scale, settled
 from ..body.health import Health
 from ..body.mean import Mean, merge
@@ -165,6 +166,7 @@ def whole_step(
         )
     outcome = close_window(one_pass(inputs, params), scale, update, rule=apply)
     memory.keep_unless(outcome.skipped)
+    outcome = outcome._replace(averaged=True) if targets_in(states) else outcome
     return Made(passes[0], outcome=outcome, remembered=memory.proposed, **evidence)
 
 

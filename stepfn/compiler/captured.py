@@ -230,7 +230,9 @@ class Captured:
         state = [*owned.params, *health.tensors()]
         ready = None
         if closing is not None and planner.plan.joined:
-            optimizers, (earlier, items) = updates.describe(), _window(updates, closing, owned)
+            # A graph cannot write to a tensor that it also reads under another name, as a teacher's weight would be.
+            averages = updates.move is not None and set(map(id, inputs)).isdisjoint(map(id, updates.move.targets))
+            optimizers, (earlier, items) = updates.describe_all(averages), _window(updates, closing, owned)
             counted, remembered = closing.items is None, memory.tensors if memory else []
             window = [*(earlier.tensors() if earlier else ()), *(() if items is None else (items,))]
             ready = (self._programs_of(graph, rule.graph) if rule else programs).find(

@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..body.average import Move
 from ..body.close import Outcome
 from ..body.health import Health
 from ..body.mean import Mean
@@ -15,6 +16,7 @@ from ..body.norms import norm_of
 from ..core.counts import Count
 from ..core.devices import widest_float
 from ..core.errors import is_out_of_memory
+from ..core.gradients import Gradients
 from ..core.shards import local_part
 from ..core.trees import map_leaves
 from ..parts.backend import Compilers, GraphCompiler
@@ -42,6 +44,8 @@ class Updates(Programs):
         super().__init__(compilers, planner)
         self.recipe = recipe
         self.describe = Describer(recipe.optimizers, compilers.plain.device, compilers.plain.upload)
+        self.move: Move | None = None
+        self._uploaded_rate = lru_cache(maxsize=1)(partial(_uploaded, compilers.plain))
         self._replicas = replicas
         self._runs = 0
         self._sharded = replicas is not None and replicas.sharded
@@ -76,10 +80,11 @@ class Updates(Programs):
             self._planner.report.decline(UPDATE, RANKS_DIFFER)
             return None
         if self._planner.plan.update == "pieces":
-            ready = self._find_pieces(mean, owned, health, tainted)
+            ready, averages = self._find_pieces(mean, owned, health, tainted), False
         else:
             norm = norm_of(list(mean.grads.values())) if self._sharded else None
-            key, tensors, call = self._request(self.describe(), mean, owned, health, tainted, norm)
+            averages = self._can_move(mean.grads, owned)
+            key, tensors, call = self._request(self.describe_all(averages), mean, owned, health, tainted, norm)
             ready = self.find(UPDATE, key, (), tensors, call)
         self._runs += 1
         if ready is None or (ready.program.due <= self._clock() and not self._passes(ready, owned)):
@@ -92,7 +97,20 @@ class Updates(Programs):
                 raise
             self._planner.reject(UPDATE, raised(error))
             return None
-        return outcome
+        return outcome._replace(averaged=True) if averages else outcome
+
+    def describe_all(self, averages: bool) -> Described:
+        """The optimizers and, if the update `averages`, the coming move."""
+        move, optimizers = self.move, self.describe()
+        if move is None or not averages:
+            return optimizers
+        return optimizers.moving(move, move.rate if isinstance(move.rate, Tensor) else self._uploaded_rate(move.rate))
+
+    def _can_move(self, grads: Gradients, owned: Owned) -> bool:
+        """An update on its own passes over a parameter that has no gradient."""
+        if self.move is None:
+            return False
+        return all(target is None or param in grads for param, target in zip(owned.params, self.move.targets))
 
     def _find_pieces(self, mean: Mean, owned: Owned, health: Health, tainted: Tensor | None) -> Ready | None:
         try:
@@ -160,7 +178,7 @@ class Updates(Programs):
     def start_tensorwise(self, owned: Owned, health: Health) -> None:
         """So that its kernels are built in the background while the model's graph is compiled."""
         assert self._compilers.tuned is not None
-        optimizers = self.describe()
+        optimizers = self.describe_all(averages=True)
         grads = [torch.empty_like(param) if param.requires_grad else None for param in owned.params]
         state = UpdateState(
             owned.params, health, optimizers.states, optimizers.scheduled, FlatMean(health.alarm, grads)
@@ -178,10 +196,7 @@ class Updates(Programs):
         return FlatMean(mean.loss, list(map(mean.grads.get, owned.params)), items)
 
     def as_tensor(self, count: Count) -> Tensor:
-        if isinstance(count, Tensor):
-            return count
-        compiler = self._compilers.plain
-        return compiler.upload(torch.scalar_tensor(count, dtype=widest_float(compiler.device), device="cpu"))
+        return count if isinstance(count, Tensor) else _uploaded(self._compilers.plain, count)
 
     def _build(self, part: str, inputs: Sequence[Any], state: list[Tensor], call: Call) -> Program:
         """Ranks that have agreed on the route all come here at once. It may still fail on only some."""
@@ -205,3 +220,7 @@ class Updates(Programs):
             return super()._compile(compiler, part, inputs, state, call)
         update = tuned.tensorwise(self.recipe.policy, self.describe().layout, call.state)()
         return Program(lambda _, call: update(call().state), elementwise=True)
+
+
+def _uploaded(compiler: GraphCompiler, number: float) -> Tensor:
+    return compiler.upload(torch.scalar_tensor(number, dtype=widest_float(compiler.device), device="cpu"))

@@ -8,6 +8,7 @@ from typing import Any, Callable, NamedTuple, Union
 import torch
 from torch import Tensor, nn
 
+from ..body.average import Move
 from ..core import buffers, bulk, internals
 from ..core.devices import upload
 from ..core.errors import StepError, bad_argument
@@ -78,10 +79,14 @@ class Average:
         """Whether the target is equal to the model, and so holds no average yet."""
         return all(map(torch.equal, *_sides([pair.tensors() for pair in self._params])))
 
-    def next_rate(self) -> float | Tensor:
+    def next_move(self, params: list[Tensor]) -> Move:
         """Asked for before the update, so that a `decay` that raises, or a changed model, leaves all as it was."""
         self.rest()
         self._pair_up()
+        targets = {id(theirs): own for own, theirs in map(_Pair.tensors, self._params) if _suits_an_update(own, theirs)}
+        return Move(self._next_rate(), list(map(targets.get, map(id, params))))
+
+    def _next_rate(self) -> float | Tensor:
         if not callable(self._decay):
             return _rate(self._decay)
         if self.updates.is_cpu:
@@ -93,17 +98,19 @@ class Average:
         self._left -= 1
         return self._rates.index_select(0, (self.updates - self._first).view(1)).view(())
 
-    def follow(self, rate: float | Tensor, skipped: Tensor) -> None:
+    def follow(self, move: Move, skipped: Tensor, averaged: bool) -> None:
+        """Do what the update has left. If it `averaged`, that is all but the targets of `move`."""
         on_host = internals.is_free_to_read(skipped)
         if on_host and skipped:
             return
         self.rest()
+        done = set(map(id, move.targets)) if averaged else ()
+        left = [pair for pair in map(_Pair.tensors, self._params) if id(pair[0]) not in done]
         with torch.no_grad():
-            own, theirs = _sides([pair.tensors() for pair in self._params])
             if on_host:
-                internals.lerp_all_(own, theirs, float(rate))
-            else:
-                _lerp_unless(skipped, own, theirs, rate)
+                internals.lerp_all_(*_sides(left), float(move.rate))
+            elif left:
+                _lerp_unless(skipped, *_sides(left), move.rate)
             if self._buffers:
                 bulk.copy_all_unless_(skipped, *_sides(self._buffers_to_copy()))
             self.updates.add_(1 if on_host else ~skipped)
@@ -175,6 +182,10 @@ def _check_pair(name: str, own: Any, theirs: Any) -> None:
         raise StepError(
             f"{name!r} is sharded otherwise in the average's target. Give it the model's `fully_shard` calls."
         )
+
+
+def _suits_an_update(own: Tensor, theirs: Tensor) -> bool:
+    return theirs.requires_grad and own.dtype in (torch.float32, torch.float64) and own is not theirs
 
 
 def _sides(pairs: list[tuple[Tensor, Tensor]]) -> tuple[list[Tensor], list[Tensor]]:

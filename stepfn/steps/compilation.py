@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ContextManager, Iterator, Literal, Union
 import torch
 from torch import Tensor
 
+from ..body.average import Move
 from ..body.close import Outcome
 from ..body.health import Health
 from ..body.mean import Mean
@@ -88,6 +89,11 @@ class Compilation:
         self._planner.calls = self.calls
         if self._updates is not None and owned is not None:
             self._updates.read_optimizers(owned)
+
+    def offer(self, move: Move | None) -> None:
+        """The coming update may take this on. Not on a GPU, where it is torch's fused kernel."""
+        if self._updates is not None and not self._planner.facts.in_bulk:
+            self._updates.move = move
 
     def update(self, mean: Mean, owned: Owned, health: Health, tainted: Tensor | None, routine: bool) -> Outcome | None:
         """The update on its own, compiled. `None` leaves it to the caller."""

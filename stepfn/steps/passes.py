@@ -148,12 +148,12 @@ class Passes:
         if self._recipe.hooks.after_backward:
             scale = grad_scale(health, self._recipe.policy)
             details = {"pass_index": pass_index, "grad_scale": 1.0 if scale is None else scale}
-            self.show_gradients(self._recipe.hooks.after_backward, window, **details)
+            self.show_gradients(self._recipe.hooks.after_backward, window, False, **details)
 
-    def show_gradients(self, hooks: Sequence[Hook], window: Window, **details: Any) -> None:
+    def show_gradients(self, hooks: Sequence[Hook], window: Window, looked_at: bool, **details: Any) -> None:
         """A hook may edit them, but cannot hide an overflow, as clipping by value would."""
         grads = window.mean.grads
-        must_look = grads and self._recipe.policy.skip_nonfinite
+        must_look = grads and self._recipe.policy.skip_nonfinite and not looked_at
         bad = is_nonfinite(norm_of(list(grads.values()))) if must_look else None
         with self.user_code(), lent(grads, self.owned.params):
             emit(hooks, self.event(window.last_loss, window.micro_batches, window.number, **details))

@@ -9,6 +9,7 @@ from typing import Any, Mapping, NamedTuple, Sequence
 
 from torch import Tensor
 
+from ..body.average import Move
 from ..body.close import Outcome, apply_update, close_window, grad_scale
 from ..body.health import Alarm, initial_health
 from ..body.mean import Mean, merge
@@ -106,9 +107,9 @@ class TrainStep(Step):
         self._replays = recipe.replays
         # The window must survive user code or a collective that raises.
         self._closing_may_fail = any((recipe.hooks.before_update, recipe.grad_rule, recipe.replays, self._ranks))
-        # Of the call in progress: what its loss was divided by, and how far the average is to move.
+        # Of the call in progress: what its loss was divided by, and how the average is to move.
         self._divisors: Sequence[Count] = ()
-        self._rate: float | Tensor = 0.0
+        self._move: Move | None = None
 
     @property
     def accumulate(self) -> int:
@@ -151,7 +152,9 @@ class TrainStep(Step):
             self._follow_length()
         self._compilation.next_call(self._passes.owned)
         self._trained.note(self._passes.owned.params)
-        self._divisors, self._rate = (), self._next_rate(self.pending + 1 == self._length)
+        self._divisors = ()
+        if self._average is not None and self.pending + 1 == self._length:
+            self._plan_the_move(self._average)
         self._in_window = True
         try:
             output = self._call(batch, count)
@@ -188,7 +191,8 @@ class TrainStep(Step):
         if self._closing_may_fail:
             copies = {param: grad.clone() for param, grad in window.mean.grads.items()}
             window = window._replace(mean=window.mean._replace(grads=copies))
-        self._rate = self._next_rate(closes=True)
+        if self._average is not None:
+            self._plan_the_move(self._average)
         output = self._close_window(window, aux=None, routine=False)
         return output._weighing(output.loss, 0, None, self._ranks)  # its loss has been counted
 
@@ -265,8 +269,10 @@ class TrainStep(Step):
         average.rest()
         return Extras(rule, average.target, int(average.updates))
 
-    def _next_rate(self, closes: bool) -> float | Tensor:
-        return self._average.next_rate() if closes and self._average is not None else 0.0
+    def _plan_the_move(self, average: Average) -> None:
+        self._move = average.next_move(self._passes.owned.params)
+        if self._ranks is None:  # a rank that keeps no average must have the same update, and so the same rounding
+            self._compilation.offer(self._move)
 
     def _prepare(self) -> None:
         self._check_usable()
@@ -369,9 +375,10 @@ class TrainStep(Step):
         replay = partial(passes.replay, window, health, itertools.count(1))
         edited = recipe.grad_rule is not None
 
-        def show(mean: Mean) -> None:
+        def show(mean: Mean, tainted: Tensor | None) -> None:
             nonlocal edited
-            edited |= self._before_update(window._replace(mean=mean))
+            looked_at = tainted is not None and recipe.grad_rule is not None and recipe.grad_rule.only_clips
+            edited |= self._before_update(window._replace(mean=mean), looked_at)
 
         def update(mean: Mean, tainted: Tensor | None) -> Outcome:
             if self._closures is not None:
@@ -393,23 +400,23 @@ class TrainStep(Step):
             memory.keep_unless(outcome.skipped)
         return self._finish(window.last_loss, aux, window.micro_batches, window.buffers_before, outcome)
 
-    def _before_update(self, window: Window) -> bool:
+    def _before_update(self, window: Window, looked_at: bool) -> bool:
         """Run the hooks. Returns whether they edited gradients that a closure may compute again."""
         hooks, grads = self._recipe.hooks.before_update, window.mean.grads
         before = {param: grad.to_dense().clone() for param, grad in grads.items()} if self._closures else None
-        self._passes.show_gradients(hooks, window, window_loss=window.mean.loss)
+        self._passes.show_gradients(hooks, window, looked_at, window_loss=window.mean.loss)
         return before is not None and not (
             before.keys() == grads.keys() and all(before[param].equal(grads[param].to_dense()) for param in before)
         )
 
     def _finish(self, loss: Tensor, aux: Any, size: int, saved: buffers.Snapshot, outcome: Outcome) -> StepOutput:
-        window_loss, grad_norm, skipped, self._health = outcome
+        window_loss, grad_norm, skipped, self._health, averaged = outcome
         self._window, self._in_window = None, False
         buffers.restore_if(skipped, saved)
         if self._ranks is not None:
             self._ranks.share_buffers()
-        if self._average is not None:
-            self._average.follow(self._rate, skipped)
+        if self._average is not None and self._move is not None:
+            self._average.follow(self._move, skipped, bool(averaged))
         for optimizer in self._to_clear:
             optimizer.zero_grad()
         number = self._windows_closed

@@ -116,6 +116,54 @@ def test_a_chain_with_memory_and_an_average_through_a_skipped_window(setup, make
         assert_wholly_compiled(step)
 
 
+def all_but_the_last(model, x, y, uses_all):
+    return F.cross_entropy((model if uses_all else model[:-1])(x), y)
+
+
+def taught(target, model, x, y, uses_all):
+    return cross_entropy(model, x, y) + F.mse_loss(model(x), target(x).detach())
+
+
+@pytest.mark.parametrize(
+    ("make", "teaches", "decay"),
+    [
+        pytest.param(deep_mlp, False, 0.9999, marks=pytest.mark.kernels, id="tensorwise"),
+        pytest.param(mlp, False, 0.9, marks=pytest.mark.kernels, id="joined"),
+        pytest.param(mlp, True, 0.0, id="teacher"),
+    ],
+)
+def test_the_compiled_update_moves_the_average_once(compiled, monkeypatch, make, teaches, decay):
+    model = make()
+    model[0].bias.requires_grad_(False)
+    target, expected = copy.deepcopy(model), copy.deepcopy(model)
+    for param in (*target.parameters(), *expected.parameters()):
+        param.data += 1
+    loss_fn = partial(taught, target) if teaches else all_but_the_last
+    step = compiled.train_step(model, adamw(model), loss_fn=loss_fn, average=ema(target, decay))
+    afterwards, lerp = [], torch._foreach_lerp_
+    monkeypatch.setattr(torch, "_foreach_lerp_", lambda *args: (afterwards.append(len(args[0])), lerp(*args)))
+    for window in range(8):
+        step(*(poisoned() if window == 4 else batch()), window not in (5, 6))
+        for own, new in zip(expected.parameters(), on_host(list(model.parameters()))) if window != 4 else ():
+            own.data = decay * own.data + (1 - decay) * new
+    assert_close(state_of(target), state_of(expected), 1e-6)
+    assert "Not compiled" not in step.explain()
+    if compiled.on_cpu and not teaches:
+        assert afterwards[-1] == 1  # only the frozen one
+
+
+@pytest.mark.parametrize("rule", [clip_by_value(0.1), chain(clip_by_value(0.1), clip_adaptively(0.1))])
+def test_a_hook_after_clipping_hides_no_overflow(setup, rule):
+    def mend(event):
+        for param in event.model.parameters():
+            param.grad.nan_to_num_()
+
+    model = mlp()
+    step = setup.train_step(model, sgd(model), grad_rule=rule, hooks=stepfn.Hooks(on_before_optimizer_step=mend))
+    skips = [step(*(poisoned() if bad else batch())).skipped for bad in (False, True, False) * 2]
+    assert_identical(skips, [torch.tensor(skipped) for skipped in (False, True, False) * 2])
+
+
 def through_a_file(state):
     file = io.BytesIO()
     torch.save(state, file)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ...body.average import move_target_, without_target
 from ...body.close import Outcome, apply_update
 from ...body.norms import Verdict, clip_
 from ...core.gradients import Gradients
@@ -89,7 +90,7 @@ def _sample(is_elementwise: bool, tensor: Tensor) -> Tensor:
 
 
 def _reported(outcome: Outcome) -> Sketches:
-    *values, health = outcome
+    *values, health, _ = outcome
     names = ("window_loss", "grad_norm", "skipped", "the skips in a row", "the alarm", "the loss scale", "its counter")
     return sketches_of(dict(zip(names, (*values, *health.tensors()))))
 
@@ -105,8 +106,9 @@ def _shadows(optimizers: tuple[Optimizer, ...]) -> Iterator[tuple[Optimizer, dic
 def _step(twin: Optimizer, group: dict[str, Any], param: Tensor, held: dict[str, Any]) -> None:
     settings = map_leaves(lambda value: value.item() if isinstance(value, Tensor) else value, {**group, "params": ()})
     twin.param_groups = [{**settings, **dict.fromkeys(KERNEL_CHOICES, False), "params": [param]}]
-    twin.state = collections.defaultdict(dict, {param: held})
+    twin.state = collections.defaultdict(dict, {param: without_target(held)})
     twin.step()
+    move_target_(param, held)
     twin.param_groups, twin.state = [], collections.defaultdict(dict)
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch._C import _increment_version
 
+from ...body.average import targets_in
 from ...body.close import Outcome, apply_update
 from ...body.norms import Policy, Verdict
 from ...core.gradients import Gradients
@@ -50,7 +51,7 @@ def start_update(
                 scheduled = state.scheduled.split_with_sizes(sizes)
                 for kernel, job in zip(kernels, jobs):
                     kernel(job.arguments(state, scheduled, factor))
-                _increment_version(list(grads))
+                _increment_version([*grads, *targets_in(state.states)])
 
         return apply_update(state.health, policy, optimize, state.window.mean(state.params), state.tainted, state.norm)
 

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.overrides import TorchFunctionMode
 
+from ...body.average import Move, move_target_, targets_in, with_targets, without_target
 from ...body.norms import Verdict, clip_
 from ...core.devices import widest_float
 from ...core.gradients import Gradients
@@ -71,6 +72,12 @@ class Described(NamedTuple):
     scheduled: Tensor  # the values that `layout` marks as scheduled
     key: Hashable  # tells apart all descriptions whose tensors mean different things
     tensors: list[Tensor]
+
+    def moving(self, move: Move, rate: Tensor) -> "Described":
+        """For an update that also moves the average."""
+        states = with_targets(self.states, move.targets, rate)
+        key = (self.key, *[target is None for target in move.targets])
+        return Described(self.layout, states, self.scheduled, key, [*self.tensors, *targets_in(states), rate])
 
 
 class Describer:
@@ -160,7 +167,9 @@ def traced_step(
     skipped = None if verdict is None else verdict.skipped
     if verdict is not None:
         clip_(grads.values(), verdict)
+    whole, states = states, list(map(without_target, states))
     changing: list[Tensor] = optree.tree_leaves([item for item in zip(params, states) if item[0] in grads])  # type: ignore[arg-type]
+    changing += targets_in(whole)
     values = scheduled.unbind()
     remaining_params, remaining_values = iter(zip(params, states)), iter(values)
     sizes = [len(state) for state in states]
@@ -173,6 +182,8 @@ def traced_step(
                 inspect.unwrap(kind.step)(_stand_in(kind, groups, remaining_params, remaining_values))  # type: ignore[attr-defined]
         if sizes != [len(state) for state in states]:
             raise NotYet("the optimizer creates its state on a parameter's first update")
+        for param, state in zip(params, whole):
+            move_target_(param, state)
         if skipped is not None:
             for tensor, old in zip(changing, before):
                 tensor.copy_(torch.where(skipped, old, tensor))
