@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from .contract.test_foreign_optimizers import Halting, Layerwise, adding_noise, stepping
 from .harness import Twins, adamw, batch, batches, compiles, cross_entropy, deep_mlp, seed
 
 SCRIPT = """
@@ -154,3 +155,52 @@ def test_what_may_run_a_users_code_is_not_saved(cpu):
     module = sys.modules[torch.optim.SGD.__module__]
     update = module._single_tensor_sgd
     assert not keys_of(cpu, partial(mock.patch.object, module, update.__name__, lambda *a, **k: update(*a, **k)))
+
+
+FACTOR = 2.0
+
+
+def scaled(grad):
+    grad.mul_(FACTOR)
+
+
+def scaled_by_the_environment(grad):
+    grad.mul_(float(os.environ["STEPFN_TEST_FACTOR"]))
+
+
+def optimizer_traces(cpu, optimizer, calls=9, earlier=0):
+    from stepfn.compiler.foreign import program
+
+    seed(0)
+    twins = Twins(cpu, optimizer=optimizer)
+    twins.edit(lambda model, optimizer: earlier and setattr(optimizer, "updates", earlier))
+    with mock.patch.object(program, "trace_steps", wraps=program.trace_steps) as tracing:
+        traces_in(twins, batches(calls))
+    assert "update=pieces" in twins.step.explain()
+    return tracing.call_count
+
+
+def layerwise(model):
+    return Layerwise(model.parameters())
+
+
+@pytest.mark.parametrize("optimizer", [layerwise, lambda model: Halting(model.parameters()), stepping(adding_noise)])
+def test_an_optimizers_step_is_traced_only_by_the_first_run(cpu, saved, optimizer):
+    assert optimizer_traces(cpu, optimizer) > 0
+    assert optimizer_traces(cpu, optimizer) == 0
+
+
+def test_a_saved_step_serves_a_resumed_run_only_if_it_takes_the_same_branches(cpu, saved):
+    optimizer_traces(cpu, layerwise, calls=4)
+    assert optimizer_traces(cpu, layerwise, calls=4, earlier=1) == 0
+    assert optimizer_traces(cpu, layerwise, calls=4, earlier=100) == 1
+    assert optimizer_traces(cpu, layerwise, calls=4, earlier=200) == 0
+
+
+def test_a_step_is_traced_again_if_what_it_can_reach_has_changed(cpu, saved):
+    for factor in (2.0, 2.0001):
+        with mock.patch.dict(globals(), FACTOR=factor), mock.patch.dict(os.environ, STEPFN_TEST_FACTOR=str(factor)):
+            assert optimizer_traces(cpu, stepping(scaled), calls=4) == 1
+            assert optimizer_traces(cpu, stepping(scaled_by_the_environment), calls=4) == 1
+    assert optimizer_traces(cpu, stepping(scaled), calls=4) == 0
+    assert optimizer_traces(cpu, stepping(lambda grad: grad.add_(FACTOR)), calls=4) == 1

@@ -2,12 +2,15 @@
 
 import dataclasses
 import hashlib
+import io
+import operator
 import pickle
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import fx
 from torch._inductor import config as inductor_config
 from torch._inductor.codecache import write_atomic
 from torch._inductor.runtime.cache_dir_utils import cache_dir
@@ -42,11 +45,15 @@ class Started:
 
 
 def saved_or_built(
-    compiler: GraphCompiler, ingredients: Any, values: Sequence[Any], build: Callable[[], tuple[Facts, list[Pending]]]
+    compiler: GraphCompiler | None,
+    ingredients: Any,
+    values: Sequence[Any],
+    build: Callable[[], tuple[Facts, list[Pending]]],
 ) -> tuple[Facts, list[Pending]]:
     """The result of `build`, from disk if it is there. Any trouble with the disk only means building it.
 
     Args:
+        compiler: `None` if `build` generates no code.
         ingredients: All that `build` depends on, besides the compiler, torch's settings and `values`.
         values: The arguments that it traces with.
     """
@@ -55,7 +62,7 @@ def saved_or_built(
         path = _path(compiler, ingredients, values)
         if path is not None and path.exists():
             facts, codes = _read(path)
-            return facts, list(map(compiler.reload, codes))  # type: ignore[attr-defined]
+            return facts, [compiler.reload(code) for code in codes]  # type: ignore[union-attr]
     except Exception as error:
         logger.debug("No saved program is used: %r", error)
     facts, pending = build()
@@ -68,9 +75,9 @@ def saved_or_built(
     return facts, pending
 
 
-def _path(compiler: GraphCompiler, ingredients: Any, values: Sequence[Any]) -> Path | None:
+def _path(compiler: GraphCompiler | None, ingredients: Any, values: Sequence[Any]) -> Path | None:
     switched_off = torch.compiler.config.force_disable_caches or not inductor_config.fx_graph_cache
-    if switched_off or compiler.device.type != "cpu":
+    if switched_off or (compiler is not None and compiler.device.type != "cpu"):
         return None
     from .keys import key_of  # if its private names have moved, programs are only not saved
 
@@ -86,8 +93,38 @@ def _read(path: Path) -> Any:
 
 
 def _write(path: Path, entry: Any) -> None:
-    data = pickle.dumps(entry)
+    _Pickler(buffer := io.BytesIO()).dump(entry)
+    data = buffer.getvalue()
     write_atomic(str(path), b"\n".join((_digest(path, data), data)), make_dirs=True)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, item: Any) -> Any:
+        """torch would trace a graph again to load it, and so turn a random draw into a constant."""
+        if isinstance(item, torch._ops.OpOverload):
+            return _operation, (str(item),)
+        if not isinstance(item, fx.GraphModule):
+            return NotImplemented
+        nodes = list(item.graph.nodes)
+        constants = {node.target: getattr(item, node.target) for node in nodes if node.op == "get_attr"}
+        operands = [fx.map_arg((node.args, node.kwargs), lambda source: _Name(source.name)) for node in nodes]
+        return _graph, (constants, [(node.op, node.target, node.name, *given) for node, given in zip(nodes, operands)])
+
+
+class _Name(str):
+    pass
+
+
+def _operation(name: str) -> Any:
+    return operator.attrgetter(name)(torch.ops)
+
+
+def _graph(constants: dict[str, Any], lines: list[Any]) -> fx.GraphModule:
+    graph, nodes = fx.Graph(), dict[str, fx.Node]()
+    for op, target, name, *given in lines:
+        operands: Any = fx.node.map_aggregate(given, lambda item: nodes[item] if isinstance(item, _Name) else item)
+        nodes[name] = graph.create_node(op, target, operands[0], operands[1], name)
+    return fx.GraphModule(constants, graph)
 
 
 def _digest(path: Path, data: bytes) -> bytes:

@@ -20,6 +20,10 @@ IMMUTABLE = (type(None), int, float, str, bytes, slice, range, enum.Enum, torch.
 SEQUENCES = (list, collections.deque)
 
 
+class Address(int):
+    """In an outline, it stands for one of `Contents.opaque`."""
+
+
 class Slot(NamedTuple):
     holder: Any  # a dict or a sequence
     key: Any
@@ -41,6 +45,7 @@ class Contents:
     def __init__(self, optimizers: Sequence[Optimizer], params: Sequence[Tensor], varying: Collection[str]) -> None:
         self.optimizers, self.params = optimizers, params
         self.slots: list[Slot] = []
+        self.opaque: list[Any] = []  # functions and the like
         self._positions = {id(param): place for place, param in enumerate(params)}
         self._holders: list[Any] = []
         self._numbered: dict[int, int] = {}  # the containers, by `id`
@@ -159,7 +164,8 @@ class Contents:
         if isinstance(value, set | frozenset) and all(isinstance(item, IMMUTABLE) for item in value):
             return frozenset(value)
         if callable(value) or isinstance(value, types.ModuleType | Tensor):
-            return id(value)
+            self.opaque.append(value)
+            return Address(id(value))
         raise NotImplementedError(f"the optimizer holds a {type(value).__name__}, whose changes cannot be followed")
 
     def _describe_member(self, value: Any) -> Any:

@@ -7,7 +7,8 @@ a later update's numbers, and notices if a branch would go the other way.
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,15 +24,29 @@ UNARY: dict[str, Any] = {
 }
 
 
-class Tape:
+class Formulas(NamedTuple):
     """Its registers are the inputs, and then the result of each line."""
 
+    lines: list[tuple[Callable[..., Any], tuple[int, ...]]]
+    assumed: dict[int, Any]
+
+    def run(self, inputs: Sequence[Any]) -> list[Any] | None:
+        """The registers, or `None` if the trace does not hold for these inputs."""
+        registers = list(inputs)
+        try:
+            for function, places in self.lines:
+                registers.append(function(*[registers[place] for place in places]))
+        except (ArithmeticError, ValueError):
+            return None
+        return registers if all(registers[place] == value for place, value in self.assumed.items()) else None
+
+
+class Tape:
     def __init__(self, inputs: Sequence[Any]) -> None:
         self.inputs = [Number(self, place, value) for place, value in enumerate(inputs)]
         self.read: Callable[[Number], Any] = float  # what stands for a number beside a traced one
-        self._lines: list[tuple[Callable[..., Any], tuple[int, ...]]] = []
+        self.formulas = Formulas([], {})
         self._known: dict[Any, Number] = {}
-        self._assumed: dict[int, Any] = {}
 
     def apply(self, function: Callable[..., Any], *operands: Any) -> "Number":
         numbers = [item if isinstance(item, Number) else self._constant(item) for item in operands]
@@ -43,31 +58,21 @@ class Tape:
             raise
 
     def assume(self, number: "Number") -> Any:
-        self._assumed[number.place] = number.value
+        self.formulas.assumed[number.place] = number.value
         return number.value
-
-    def run(self, inputs: Sequence[Any]) -> list[Any] | None:
-        """The registers, or `None` if the trace does not hold for these inputs."""
-        registers = list(inputs)
-        try:
-            for function, places in self._lines:
-                registers.append(function(*[registers[place] for place in places]))
-        except (ArithmeticError, ValueError):
-            return None
-        return registers if all(registers[place] == value for place, value in self._assumed.items()) else None
 
     def _constant(self, value: Any) -> "Number":
         key = type(value), repr(value)
         if key not in self._known:
-            self._known[key] = self._line(lambda: value, [])
+            self._known[key] = self._line(partial(_itself, value), [])
         return self._known[key]
 
     def _line(self, function: Callable[..., Any], operands: Sequence["Number"]) -> "Number":
         line = function, tuple(operand.place for operand in operands)
         if line not in self._known:
             value = function(*(operand.value for operand in operands))
-            self._known[line] = Number(self, len(self.inputs) + len(self._lines), value)
-            self._lines.append(line)
+            self._known[line] = Number(self, len(self.inputs) + len(self.formulas.lines), value)
+            self.formulas.lines.append(line)
         return self._known[line]
 
 
@@ -107,6 +112,10 @@ class Number:
 
     def __repr__(self) -> str:
         return repr(self.tape.assume(self))
+
+
+def _itself(value: Any) -> Any:
+    return value
 
 
 def is_number(value: Any) -> bool:

@@ -16,23 +16,24 @@ from ...body.health import Health
 from ...body.norms import Policy, Verdict, judge
 from ...core.errors import first_line
 from ...core.gradients import Gradients
-from ...parts.backend import Compiled, GraphCompiler
+from ...parts.backend import Compiled, GraphCompiler, Pending
 from ...parts.optimizers import Owned
 from ...parts.plan import UPDATE
 from ...parts.report import Report
 from ..bodies import FlatMean
 from ..patches import sparing_streams
 from ..programs import Program, Unsettled
+from ..saved import saved_or_built
 from .contents import Contents, Reading, map_numbers
-from .numbers import is_number
-from .pieces import FREE, SHARED, Owner
+from .fingerprints import fingerprints
 from .quick import picker
-from .runner import Kernels
-from .tracing import RESULT, MoreVary, Traced, as_vector, trace_steps
+from .runner import Kernels, in_order
+from .tracing import RESULT, MoreVary, Register, Traced, as_vector, trace_steps
 
+MOST_SAVED = 8
 MOST_TRACES = 24
 # Of those, for branches on tensors that went another way. Many such branches have too many ways to be worth trying.
-MOST_TURNS, MOST_BRANCHES_TRACED = 12, 256
+MOST_TURNS, MOST_BRANCHES_TRACED = 12, 48
 ONE = torch.ones((), dtype=torch.float64, device="cpu")
 
 
@@ -77,7 +78,7 @@ class State(NamedTuple):
 class ForeignUpdates:
     def __init__(self, optimizers: Sequence[Optimizer], policy: Policy, report: Report) -> None:
         self._optimizers, self._policy, self._report = optimizers, policy, report
-        self._varying = {"lr"}
+        self._varying = {"lr", "step"}
         self._contents: Contents | None = None
         self._kernels = Kernels()
         self._has_compiled = False
@@ -98,51 +99,76 @@ class ForeignUpdates:
         if self._traces >= MOST_TRACES:
             raise Unsettled
         self._turns += bool(state.found.taken)
-        if self._turns > MOST_TURNS or (self._turns - 1) * self._branches > MOST_BRANCHES_TRACED:
+        if self._turns > MOST_TURNS or (self._turns - 2) * self._branches > MOST_BRANCHES_TRACED:
             raise NotImplementedError("the optimizer's branches on tensors' values keep going other ways")
+        self._traces += 1
         with sparing_streams(), torch.inference_mode(False), self._report.busy():
-            traced = self._trace(state)
-            ahead, owners, self._branches = traced.lookahead, _owners(state), len(traced.taken)
-            if traced.graph is None:
-                look = ahead and (lambda given: ahead.forward(*given))
-                return Program(sizes_fit=functools.partial(_fits, self._policy, traced, look))
+            try:
+                traced = self._saved_or_traced(state)
+            except Skipped:
+                self._traces -= 1
+                raise
+            if isinstance(traced, MoreVary):
+                self._varying |= traced.args[0]
+                self._contents = None
+                raise traced
+            self._branches = len(traced.taken)
+            if traced.update is None:
+                return Program(sizes_fit=_fitting(self._policy, traced))
             with self._report.compiling(UPDATE, "the optimizer took another branch" if self._has_compiled else None):
-                look = ahead and self._kernels.runner(compiler, ahead.graph, owners)
-                graph = self._kernels.runner(compiler, traced.graph.module.graph, owners)
+                look = traced.lookahead and self._kernels.runner(compiler, traced.lookahead)
+                graph = self._kernels.runner(compiler, traced.update.pieces)
         self._has_compiled = True
         update = _bind(self._policy, traced, graph)
         return Program(lambda _, call: update(call().state), functools.partial(_fits, self._policy, traced, look))
 
-    def _trace(self, state: State) -> Traced:
-        def factor() -> Tensor:
-            if state.verdict(self._policy).skipped:
-                self._traces -= 1
-                raise Skipped
-            return _factor(state.verdict(self._policy))
+    def _saved_or_traced(self, state: State) -> Traced | MoreVary:
+        """An earlier process's trace will do if its branches go the same way."""
+        contents, trace = state.contents, functools.cache(functools.partial(self._trace, state))
+        tensors = [*contents.params, *state.reading.tensors, *state.window.tensors()]
 
-        self._traces += 1
+        def saved(name: Any, build: Callable[[], Any]) -> Any:
+            ingredients = name, state.window.key(), state.reading.sharing
+            return saved_or_built(None, ingredients, tensors, lambda: (build(), []))[0]
+
+        if (names := fingerprints(contents)) is None:
+            return trace()
+        traced: Traced | MoreVary | None = saved(names.loose, lambda: trace() if type(trace()) is MoreVary else None)
+        if traced is not None:
+            return traced
+        for variant in range(MOST_SAVED):
+            traced = saved((names.exact, variant), trace)
+            if isinstance(traced, MoreVary) or (trace.cache_info().currsize and traced is trace()):
+                return traced
+            if _fitting(self._policy, traced)([state._replace(found=Found(state.found.verdict))]):
+                if traced.taken:
+                    self._real_factor(state)  # as tracing would
+                return traced
+        return trace()
+
+    def _real_factor(self, state: State) -> Tensor:
+        if state.verdict(self._policy).skipped:
+            raise Skipped
+        return _factor(state.verdict(self._policy))
+
+    def _trace(self, state: State) -> Traced | MoreVary:
         try:
-            return trace_steps(state.contents, state.reading, state.window, factor)
+            return trace_steps(state.contents, state.reading, state.window, functools.partial(self._real_factor, state))
         except MoreVary as more:
-            self._varying |= more.args[0]
-            self._contents = None
-            raise
+            return more.with_traceback(None)
         except NotImplementedError:
             raise
         except Exception as error:
             raise NotImplementedError(f"its `step` cannot be traced ({first_line(error)})") from error
 
 
-def _owners(state: State) -> list[Owner]:
-    contents, grads = state.contents, state.window.grads
-    owner_of = {id(state.reading.values[place]): contents.slots[place].owner for place in contents.tensors}
-    held = [owner_of[id(tensor)] for tensor in state.reading.tensors]
-    with_gradients = [place for place, grad in enumerate(grads) if grad is not None]
-    return [*range(len(grads)), *with_gradients, *(SHARED if at is None else at for at in held), FREE, FREE, FREE]
-
-
 def _factor(verdict: Verdict) -> Tensor:
     return ONE if verdict.factor is None else verdict.factor.double()
+
+
+def _fitting(policy: Policy, traced: Traced) -> Callable[[Sequence[State]], bool]:
+    """`_fits` on torch's own kernels."""
+    return functools.partial(_fits, policy, traced, traced.lookahead and in_order(traced.lookahead, {}))
 
 
 def _fits(policy: Policy, traced: Traced, lookahead: Any, states: Sequence[State]) -> bool:
@@ -160,8 +186,9 @@ def _fits(policy: Policy, traced: Traced, lookahead: Any, states: Sequence[State
 
 
 def _bind(policy: Policy, traced: Traced, graph: Compiled) -> Callable[[Any], Outcome]:
-    assert traced.graph is not None
-    assemble, pick_changed = traced.graph.assemble, picker(traced.graph.effects.changed)
+    assert traced.update is not None
+    _, assemble, changed, writes = traced.update
+    pick_changed = picker(changed)
 
     def update(state: State) -> Outcome:
         def optimize(grads: Gradients, verdict: Verdict) -> None:
@@ -171,7 +198,7 @@ def _bind(policy: Policy, traced: Traced, graph: Compiled) -> Callable[[Any], Ou
             results = iter(assemble(list(graph(given)), given))
             _increment_version(pick_changed(given))
             now = functools.partial(_now, state.registers(traced))
-            for place, value in traced.writes.items():
+            for place, value in writes.items():
                 slot = state.contents.slots[place]
                 slot.holder[slot.key] = next(results) if value is RESULT else map_numbers(now, value)
 
@@ -183,4 +210,4 @@ def _bind(policy: Policy, traced: Traced, graph: Compiled) -> Callable[[Any], Ou
 
 
 def _now(registers: list[Any], number: Any) -> Any:
-    return registers[number.place] if is_number(number) else number
+    return registers[number] if isinstance(number, Register) else number

@@ -1,8 +1,8 @@
 """Running a graph as its pieces, each by a generated kernel or by torch's own."""
 
 import collections
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -15,21 +15,60 @@ from .quick import picker
 # The forms with the most work get a kernel. The others run on torch's own.
 MOST_KERNELS = 12
 
+Picker = Callable[[Sequence[Any]], Sequence[Any]]
 
-class Kernels:
-    def __init__(self) -> None:
-        self._started: dict[Any, Pending] = {}
 
-    def runner(self, compiler: GraphCompiler, graph: fx.Graph, owners: Sequence[Owner]) -> Compiled:
-        pieces = cut(graph, owners)
-        work: collections.Counter[Hashable] = collections.Counter()
-        for piece in pieces:
-            work[piece.form] += 0 if piece.is_shared else _size(piece) + 2**14
-        chosen = {(compiler, form) for form, size in work.most_common(MOST_KERNELS) if size}
-        for piece in sorted(pieces, key=_size, reverse=True):  # the first length decides whether threads are used
-            if (compiler, piece.form) in chosen - self._started.keys():
-                self._started[compiler, piece.form] = _start(compiler, piece)
-        return _in_order(graph, pieces, [_call(piece, self._started.get((compiler, piece.form))) for piece in pieces])
+class Form(NamedTuple):
+    """What equal pieces share. The examples are the largest one's, since its length decides if threads are used."""
+
+    module: fx.GraphModule
+    examples: list[tuple[Any, ...]]  # the shape, strides and dtype of each input
+    vectors: list[int]
+    length: int
+
+
+class Run(NamedTuple):
+    """Of one piece. Places are among the pieces' lengths, the graph's arguments and the pieces' outputs so far."""
+
+    form: Hashable
+    pick: Picker  # its inputs, and then its length
+    spent: list[int]  # the temporaries that it is the last to use
+    shaped: list[int]  # the outputs that a kernel gives as vectors
+    layout: tuple[Any, ...]  # that they are to have
+
+
+class Schedule(NamedTuple):
+    """It can be pickled."""
+
+    forms: dict[Hashable, Form]
+    busiest: list[Hashable]
+    runs: list[Run]
+    lengths: list[int]
+    pick_results: Picker
+
+
+def schedule(graph: fx.Graph, owners: Sequence[Owner]) -> Schedule:
+    pieces = cut(graph, owners)
+    work: collections.Counter[Hashable] = collections.Counter()
+    for piece in pieces:
+        work[piece.form] += 0 if piece.is_shared else _size(piece) + 2**14
+    forms = {piece.form: _form(piece) for piece in sorted(pieces, key=_size)}
+    results: Any = graph.output_node().args[0]
+    made = [node for piece in pieces for node in piece.outputs]
+    place_of = {node: place for place, node in enumerate([*graph.find_nodes(op="placeholder"), *made], len(pieces))}
+    temporaries = set(made) - set(results)
+    last_use = {node: number for number, piece in enumerate(pieces) for node in piece.inputs if node in temporaries}
+    runs = [
+        Run(
+            piece.form,
+            picker([*map(place_of.__getitem__, piece.inputs), number]),
+            [place_of[node] for node in piece.inputs if last_use.get(node) == number],
+            *_shaped(piece),
+        )
+        for number, piece in enumerate(pieces)
+    ]
+    busiest = [form for form, size in work.most_common(MOST_KERNELS) if size]
+    return Schedule(forms, busiest, runs, list(map(_length, pieces)), picker([place_of[node] for node in results]))
 
 
 def _size(piece: Piece) -> int:
@@ -41,59 +80,61 @@ def _length(piece: Piece) -> int:
     return 0 if piece.like is None else piece.like.numel()
 
 
-def _start(compiler: GraphCompiler, piece: Piece) -> Pending:
-    examples, vectors = [source.meta["val"] for source in piece.inputs], piece.vectors
-    tensors = [
-        torch.empty_strided(item.shape, item.stride(), dtype=item.dtype, device=item.device) for item in examples
-    ]
-    module = piece.module  # a kernel is saved only if all that its body holds has a name in `keys.py`
-    pending = start_kernel(compiler, lambda inputs: module(*inputs[:-1]), tensors, vectors, _length(piece))
+def _form(piece: Piece) -> Form:
+    values = (source.meta["val"] for source in piece.inputs)
+    examples = [(value.shape, value.stride(), value.dtype) for value in values]
+    return Form(piece.module, examples, piece.vectors, _length(piece))
+
+
+def _shaped(piece: Piece) -> tuple[list[int], tuple[Any, ...]]:
+    like = piece.like
+    if like is None:
+        return [], ()
+    places = [place for place, node in enumerate(piece.outputs) if node.meta["val"].shape == like.shape]
+    return places, (like.shape, like.stride())
+
+
+class Kernels:
+    def __init__(self) -> None:
+        self._started: dict[Any, Pending] = {}
+
+    def runner(self, compiler: GraphCompiler, plan: Schedule) -> Compiled:
+        for form in plan.busiest:
+            if (compiler, form) not in self._started:
+                self._started[compiler, form] = _start(compiler, plan.forms[form])
+        return in_order(plan, {form: self._started.get((compiler, form)) for form in plan.forms})
+
+
+def _start(compiler: GraphCompiler, form: Form) -> Pending:
+    module, examples, vectors, length = form  # a kernel is saved only if all that its body holds has a name
+    tensors = [torch.empty_strided(*layout, dtype=dtype, device=compiler.device) for *layout, dtype in examples]
+    pending = start_kernel(compiler, lambda inputs: module(*inputs[:-1]), tensors, vectors, length)
     return for_any_shape(pending, tensors, vectors)
 
 
-def _call(piece: Piece, pending: Pending | None) -> Compiled:
-    """It takes the piece's inputs and then its length."""
+def _call(run: Run, module: fx.GraphModule, pending: Pending | None) -> Compiled:
     if pending is None:
-        return lambda values: piece.module.forward(*values[:-1])
-    kernel, like = pending(), piece.like
-    shaped = [at for at, node in enumerate(piece.outputs) if like is not None and node.meta["val"].shape == like.shape]
-    if like is None or not shaped:
-        return kernel
-    layout = like.shape, like.stride()
+        return lambda values: module.forward(*values[:-1])
+    kernel = pending()
 
     def call(values: list[Any]) -> Sequence[Any]:
         outputs = list(kernel(values))
-        for place in shaped:
-            outputs[place] = outputs[place].as_strided(*layout)
+        for place in run.shaped:
+            outputs[place] = outputs[place].as_strided(*run.layout)
         return outputs
 
-    return call
+    return call if run.shaped else kernel
 
 
-def _in_order(graph: fx.Graph, pieces: list[Piece], calls: list[Compiled]) -> Compiled:
-    """Each temporary is dropped after its last use."""
-    arguments, lengths = list(graph.find_nodes(op="placeholder")), list(map(_length, pieces))
-    results: Any = graph.output_node().args[0]
-    made = [node for piece in pieces for node in piece.outputs]
-    place_of = {node: place for place, node in enumerate([*arguments, *made], len(lengths))}
-    temporaries = set(made) - set(results)
-    last_use = {node: number for number, piece in enumerate(pieces) for node in piece.inputs if node in temporaries}
-    steps = [
-        (
-            call,
-            picker([*map(place_of.__getitem__, piece.inputs), number]),
-            [place_of[node] for node in piece.inputs if last_use.get(node) == number],
-        )
-        for number, (call, piece) in enumerate(zip(calls, pieces))
-    ]
-    pick_results = picker([place_of[node] for node in results])
+def in_order(plan: Schedule, kernels: dict[Hashable, Pending | None]) -> Compiled:
+    steps = [(_call(run, plan.forms[run.form].module, kernels.get(run.form)), run.pick, run.spent) for run in plan.runs]
 
-    def run(given: list[Any]) -> Sequence[Any]:
-        values: list[Any] = lengths + given
+    def run_all(given: list[Any]) -> Sequence[Any]:
+        values: list[Any] = plan.lengths + given
         for call, pick, spent in steps:
             values += call([*pick(values)])
             for place in spent:
                 values[place] = None
-        return pick_results(values)
+        return plan.pick_results(values)
 
-    return run
+    return run_all

@@ -1,13 +1,12 @@
 """Tracing optimizers' own `step`, with the numbers that vary as one vector of inputs."""
 
 import array
-import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import optree
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.optim import Optimizer
 
@@ -19,35 +18,47 @@ from .calls import PlainCalls
 from .contents import Contents, Reading, is_numeric, map_numbers, spread
 from .functions import following_numbers, is_a_formula
 from .memory import drop_what_is_unused, settle_names
-from .numbers import Number, Tape
+from .numbers import Formulas, Number, Tape, is_number
+from .pieces import FREE, SHARED, Owner
 from .quick import picker
+from .runner import Schedule, schedule
 
 # A vector has room for this many numbers, and this many more for each group.
 ROOM, ROOM_FOR_A_GROUP = 32, 16
 
 
-class Traced(NamedTuple):
-    """The graph takes the parameters, their gradients, the state, the vector, the clip factor and the loss."""
+class Update(NamedTuple):
+    pieces: Schedule
+    assemble: Callable[[list[Any], list[Any]], Any]
+    changed: Sequence[int]
+    writes: Mapping[int, Any]  # by slot: numbers and registers, or `RESULT` for the graph's next
 
-    tape: Tape
-    equal: list[Callable[..., Any]]  # for each input of the tape, what picks the numbers that it stands for
-    vector: Sequence[int]  # the tape's registers, as the graph takes them
+
+class Register(int):
+    """The place of a number that the formulas work out."""
+
+
+class Traced(NamedTuple):
+    """Its graphs take the parameters, their gradients, the state, the vector, the clip factor and the loss."""
+
+    formulas: Formulas
+    equal: list[Callable[..., Any]]  # for each input of the formulas, what picks the numbers that it stands for
+    vector: Sequence[int]  # the registers, as the graphs take them
     room: int
     taken: list[bool]  # the way that each branch on a tensor went
-    lookahead: fx.GraphModule | None
-    graph: Trace | None = None  # `None` if this update makes or drops a slot, which is left to the real `step`
-    writes: Mapping[int, Any] = types.MappingProxyType({})  # by slot: numbers, or `RESULT` for the graph's next
+    lookahead: Schedule | None
+    update: Update | None = None  # `None` if it makes or drops a slot, which is left to the real `step`
 
     def registers(self, numbers: Sequence[Any]) -> list[Any] | None:
         inputs = [set(pick(numbers)) for pick in self.equal]
-        return self.tape.run([values.pop() for values in inputs]) if set(map(len, inputs)) <= {1} else None
+        return self.formulas.run([values.pop() for values in inputs]) if set(map(len, inputs)) <= {1} else None
 
 
 class MoreVary(BaseException):
     """Its argument names numbers that `step` writes to. It is no failure, so it passes the handlers of those."""
 
 
-RESULT = object()
+RESULT = ...
 
 
 class _Numbers:
@@ -117,15 +128,25 @@ def trace_steps(
         return trace_steps(contents, reading, window, factor, blends=False)
     if writes is not None or branches.taken:
         settle_names(graph.module.graph)
-    vector, lookahead = [number.place for number in numbers.used], branches.lookahead(graph.module)
-    traced = Traced(numbers.tape, numbers.pickers, vector, numbers.room, branches.taken, lookahead)
+    vector, ahead = [number.place for number in numbers.used], branches.lookahead(graph.module)
+    owners = _owners(contents, reading, window)
+    lookahead = None if ahead is None else schedule(ahead.graph, owners)
+    traced = Traced(numbers.tape.formulas, numbers.pickers, vector, numbers.room, branches.taken, lookahead)
     if writes is None:
         return traced
     _refuse_what_would_differ(graph)
     calls.refuse_inexact_copies(graph.module.graph)
     if branches.taken:
         drop_what_is_unused(graph.module.graph)
-    return traced._replace(graph=graph, writes=writes)
+    pieces = schedule(graph.module.graph, owners)
+    return traced._replace(update=Update(pieces, graph.assemble, graph.effects.changed, writes))
+
+
+def _owners(contents: Contents, reading: Reading, window: FlatMean) -> list[Owner]:
+    owner_of = {id(reading.values[place]): contents.slots[place].owner for place in contents.tensors}
+    held = [SHARED if (owner := owner_of[id(tensor)]) is None else owner for tensor in reading.tensors]
+    with_gradients = [place for place, grad in enumerate(window.grads) if grad is not None]
+    return [*range(len(window.grads)), *with_gradients, *held, FREE, FREE, FREE]
 
 
 def _stand_ins(contents: Contents, reading: Reading, numbers: Sequence[Number], tensors: Sequence[Tensor]) -> list[Any]:
@@ -166,7 +187,7 @@ def _writes(contents: Contents, before: Sequence[Any], changes: dict[int, Any]) 
         if isinstance(value, Tensor | torch.SymFloat) and (place in varying or isinstance(before[place], Tensor)):
             writes[place] = RESULT
         elif place in varying and is_numeric(value):
-            writes[place] = value
+            writes[place] = map_numbers(lambda item: Register(item.place) if is_number(item) else item, value)
         else:  # a flag or a container
             return None
     return writes
