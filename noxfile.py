@@ -59,8 +59,9 @@ def accelerators(session):
 def xla(session):
     """On torch 2.9, the oldest that compiles: real torch_xla's CPU device, two ranks, and the CPU's generated code."""
     session.install("-e", ".[xla,test]")
-    selected = "xla or distributed or kernels or shortcuts"
+    selected = "(xla or kernels or shortcuts) and not distributed"
     session.run("pytest", FIRST_CASES, "-k", selected, *session.posargs, env={"PJRT_DEVICE": "CPU"})
+    session.run("pytest", "tests/distributed", *session.posargs, env={"PJRT_DEVICE": "CPU"})
 
 
 @nox.session(python=IPU_PYTHON)

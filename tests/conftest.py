@@ -106,6 +106,7 @@ def skip_those_that_need_values(items):
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all that torch and the other libraries have imported
+    gc.set_threshold(50_000)
 
 
 def pytest_terminal_summary(terminalreporter):

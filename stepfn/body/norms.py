@@ -66,9 +66,9 @@ def global_norm(tensors: Any) -> Tensor:
 
 
 def norm_of(tensors: list[Tensor]) -> Tensor:
-    usual = {(type(tensor), tensor.dtype, tensor.layout, tensor.is_cpu) for tensor in tensors} == USUAL
-    if usual and not bulk.pays(tensors[0]):  # which saves several looks at each
-        return internals.joint_norm(tensors)
+    on_host = tensors and tensors[0].is_cpu and not bulk.pays(tensors[0])
+    if on_host and {(type(tensor), tensor.dtype, tensor.layout, tensor.is_cpu) for tensor in tensors} == USUAL:
+        return internals.joint_norm(tensors)  # which saves several looks at each
     if tensors and all(bulk.pays(tensor) and tensor.dtype in bulk.FUSED_DTYPES for tensor in tensors):
         norm: Tensor = torch.linalg.vector_norm(internals.wide_norms(tensors))
         return norm

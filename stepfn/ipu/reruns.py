@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..core.trees import CONSTANTS, leaves_of, map_leaves
+from ..core.trees import CONSTANTS, leaves_of, map_leaves, map_tensors
 from . import host
 from .inputs import tensors_of
-from .tracer import METADATA, VIEWS, edited_by, is_poptorchs, name_of, on_tensors, tensors_in
+from .tracer import METADATA, VIEWS, edited_by, is_poptorchs, name_of
 
 DRAWS = {
     *("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like"),
@@ -86,7 +86,7 @@ class Runs(TorchFunctionMode):
         name, kwargs = name_of(func), kwargs or {}
         if name in METADATA:
             return self._execute(func, args, kwargs)
-        tensors = tensors_in((args, kwargs))
+        tensors = tensors_of((args, kwargs))
         if self._run and not tensors and is_poptorchs(func):  # such as the start of a stage
             return None
         key = (func, torch.is_grad_enabled(), self._describe((args, kwargs)))
@@ -97,7 +97,7 @@ class Runs(TorchFunctionMode):
             if self._run and varies:
                 raise Differs(f"the first run made no such call of `{name}`")
             result = self._execute(func, args, kwargs)
-            if not any(map(self._is_on_device, (*tensors, *tensors_in(result)))):
+            if not any(map(self._is_on_device, (*tensors, *tensors_of(result)))):
                 return result  # the host's work is done in every run
             number = self._calls[key].number if key in self._calls else len(self._calls)
             places = {id(self._real(tensor)): at for at, tensor in enumerate(tensors)}
@@ -108,7 +108,7 @@ class Runs(TorchFunctionMode):
         return self._result(call, tensors, sources[0] if name in VIEWS and len(sources) == 1 else None, varies)
 
     def _execute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        args, kwargs = on_tensors(self._real, (args, kwargs)) if self._run else (args, kwargs)
+        args, kwargs = map_tensors(self._real, (args, kwargs)) if self._run else (args, kwargs)
         return func(*args, **kwargs)
 
     def _result(self, call: Call, arguments: list[Tensor], base: Memory | None, varies: bool) -> Any:
@@ -123,7 +123,7 @@ class Runs(TorchFunctionMode):
             origin = self._known[id(real)].origin if id(real) in self._known else origin
             return self._note(real, origin, base or Memory(self._run, varies))
 
-        return on_tensors(answer, call.result)
+        return map_tensors(answer, call.result)
 
     def _note(self, real: Tensor, origin: Hashable, memory: Memory) -> Tensor:
         tensor = host.placeholder(real) if self._run else real

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..core.trees import leaves_of, map_leaves
+from ..core.trees import leaves_of, map_leaves, map_tensors
 from . import host
+from .inputs import tensors_of
 from .refusals import refusal
 
 METADATA = {"__get__", "__len__", "dim", "numel", "size", "is_floating_point"}
@@ -54,7 +55,7 @@ class Tracer(TorchFunctionMode):
         self._moves: set[tuple[int, int]] = set()
 
     def has_gradient(self, tree: Any) -> bool:
-        return any(id(tensor) in self._with_gradient for tensor in tensors_in(tree))
+        return any(id(tensor) in self._with_gradient for tensor in tensors_of(tree))
 
     def is_int32(self, tensor: Tensor) -> bool:
         """Whether it would be that on any device."""
@@ -71,7 +72,7 @@ class Tracer(TorchFunctionMode):
         self.busy = True
         try:
             result = self._call(func, name, *self._placed(name, args, kwargs or {}))
-            self._follow_int32(func, name, (args, kwargs or {}), tensors_in(result))
+            self._follow_int32(func, name, (args, kwargs or {}), tensors_of(result))
         finally:
             self.busy = False
         if name == "to":
@@ -80,13 +81,13 @@ class Tracer(TorchFunctionMode):
 
     def _placed(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """The arguments, all on the device if any is."""
-        given = on_tensors(lambda tensor: self._twins.get(id(tensor), tensor), (args, kwargs))
-        tensors = tensors_in(given)
+        given = map_tensors(lambda tensor: self._twins.get(id(tensor), tensor), (args, kwargs))
+        tensors = tensors_of(given)
         on_host = [tensor for tensor in tensors if tensor.device.type == "cpu"]
         for tensor in () if name in METADATA else on_host:
             if id(tensor) not in self._made and id(tensor) not in self.captured:
                 self.captured[id(tensor)] = (tensor, tensor.detach().clone())
-        return on_tensors(self._on_device, given) if 0 < len(on_host) < len(tensors) else given
+        return map_tensors(self._on_device, given) if 0 < len(on_host) < len(tensors) else given
 
     def _call(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         edited = set(map(id, edited_by(name, args, kwargs)))
@@ -96,9 +97,9 @@ class Tracer(TorchFunctionMode):
             args = (args[0].detach().contiguous(), *args[1:])
         if not torch.is_grad_enabled():
             cut = self._with_gradient - edited
-            args, kwargs = on_tensors(lambda tensor: tensor.detach() if id(tensor) in cut else tensor, (args, kwargs))
+            args, kwargs = map_tensors(lambda tensor: tensor.detach() if id(tensor) in cut else tensor, (args, kwargs))
         result = func(*args, **kwargs)
-        made = [tensor for tensor in tensors_in(result) if id(tensor) not in self.captured]
+        made = [tensor for tensor in tensors_of(result) if id(tensor) not in self.captured]
         self._made.update({id(item): host.show_indexing(item) if host.is_traced(item) else item for item in made})
         if base is not None:
             self._bases.update({id(tensor): base for tensor in made})
@@ -124,7 +125,7 @@ class Tracer(TorchFunctionMode):
         if name == "int" or any(map(is_int32, leaves_of(arguments))):
             args, kwargs = map_leaves(on_meta, arguments)
             with contextlib.suppress(RuntimeError), host.unseen():  # not every operation has a kernel there
-                pairs = zip(results, tensors_in(func(*args, **kwargs)))
+                pairs = zip(results, tensors_of(func(*args, **kwargs)))
                 self._int32.update(id(result) for result, exact in pairs if exact.dtype == torch.int32)
 
     def _on_device(self, tensor: Tensor) -> Tensor:
@@ -151,16 +152,8 @@ def name_of(func: Any) -> str:
 
 def edited_by(name: str, args: Any, kwargs: Mapping[str, Any]) -> list[Tensor]:
     if name in NORMS and kwargs.get(NORMS[name]):
-        return tensors_in((args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")))
+        return tensors_of((args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")))
     in_place = name.endswith("_") and not name.endswith("__") and name not in ("requires_grad_", "detach_")
     if in_place or name in ASSIGNMENTS or kwargs.get("inplace"):
-        return tensors_in(args[:1])
-    return tensors_in(kwargs.get("out"))
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in leaves_of(tree) if isinstance(leaf, Tensor)]
-
-
-def on_tensors(change: Any, tree: Any) -> Any:
-    return map_leaves(lambda leaf: change(leaf) if isinstance(leaf, Tensor) else leaf, tree)
+        return tensors_of(args[:1])
+    return tensors_of(kwargs.get("out"))

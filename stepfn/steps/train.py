@@ -26,7 +26,7 @@ from ..core.counts import (
     known_rows,
     weight_among,
 )
-from ..core.errors import StepError, check_choice, check_positive_int
+from ..core.errors import StepError, check_positive_int
 from ..core.gradients import take_gradients
 from ..core.interrupts import holding
 from ..parts.backend import Backend
@@ -37,14 +37,12 @@ from ..parts.peculiar import clears_more, is_private, undoing_samples
 from ..parts.recipe import Closing, Recipe, Recorded, Window
 from ..parts.replicas import Place, Replicas
 from ..parts.streams import get_streams, set_streams
-from ..state.checkpoint import check_objects, load_objects, objects_state, once_trained
-from ..state.extras import Extras, check_extras, extras_state, load_extras
-from ..state.progress import Progress, copied_to, decode, encode
-from ..state.sharded_state import pack, unpack
+from ..state.progress import Progress
 from .averaging import Average, Ema
 from .base import Step, Weighed, in_turn, warn_of_dropped
 from .compilation import CompileMode
 from .passes import Passes, Weigh
+from .saving import Saver
 
 
 class _StepFields(NamedTuple):
@@ -203,24 +201,9 @@ class TrainStep(Step):
         Args:
             frozen: `False` leaves out the frozen parameters. The state then loads only onto the same ones.
         """
-        check_choice("frozen", frozen, (True, False))
-        self._prepare()
-        recipe, backend = self._recipe, self._backend
-        progress = (
-            self._windows_closed,
-            self._health,
-            get_streams(backend),
-            self._window,
-            self._length,
-            self._is_resized,
-        )
-        own = encode(Progress(self._compilation.calls, *progress), recipe, backend, self._ranks)
-        objects = objects_state(recipe, self._trained.params, frozen)
-        extras = extras_state(self._extras(), objects.get("frozen", {}))
-        state: dict[str, Any] = copied_to("cpu", {**objects, **extras, **own})
-        if self._ranks is not None and self._ranks.sharded:
-            return pack(state, recipe.optimizers)
-        return state
+        saver, streams = self._saver(), get_streams(self._backend)
+        own = self._windows_closed, self._health, streams, self._window, self._length, self._is_resized
+        return saver.state(Progress(self._compilation.calls, *own), frozen)
 
     @in_turn
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -229,21 +212,7 @@ class TrainStep(Step):
         Raises:
             StepError: The state does not fit. Nothing has been changed.
         """
-        self._prepare()
-        if self._ranks is not None and self._ranks.sharded:
-            state = unpack(state)
-        check_objects(self._recipe, state)
-        extras = self._extras()
-        check_extras(extras, state)
-        saved = decode(state, self._recipe, self._backend, self._ranks, self._health)
-        restarts = "average" not in state and self._average is not None and self._average.is_a_copy()
-        load_objects(self._recipe, state)
-        self._trained.params.update(once_trained(self._recipe, state))
-        if self._recipe.rule_state is not None and "rule" not in state:
-            self._recipe.rule_state.forget()
-        updates = load_extras(extras, state, self._recipe.forward.model if restarts else None)
-        if self._average is not None:
-            self._average.resume_at(updates, self._backend.device)
+        saved = self._saver().load(state, self._health)
         calls, self._windows_closed, self._health, streams, self._window, length, self._is_resized = saved
         self._set_length(length)
         self._follow_length()
@@ -261,13 +230,10 @@ class TrainStep(Step):
         self._alarm.warn(self._health.alarm)
         warn_of_dropped(dropped)
 
-    def _extras(self) -> Extras:
-        self._recipe.memory(self._passes.owned)
-        average, rule = self._average, None if self._recipe.rule_state is None else self._recipe.rule_state.tensors
-        if average is None:
-            return Extras(rule, None, 0)
-        average.rest()
-        return Extras(rule, average.target, int(average.updates))
+    def _saver(self) -> Saver:
+        self._prepare()
+        self._recipe.memory(self._passes.owned)  # which starts a rule's state
+        return Saver(self._recipe, self._backend, self._ranks, self._trained, self._average)
 
     def _plan_the_move(self, average: Average) -> None:
         self._move = average.next_move(self._passes.owned.params)

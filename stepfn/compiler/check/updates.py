@@ -4,7 +4,6 @@ Both start from the program's own gradients. From two sets that differ by noise,
 """
 
 import collections
-import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -98,7 +97,9 @@ def _reported(outcome: Outcome) -> Sketches:
 def _shadows(optimizers: tuple[Optimizer, ...]) -> Iterator[tuple[Optimizer, dict[str, Any]]]:
     """For each parameter, a copy of its optimizer, and its group."""
     for optimizer in optimizers:
-        twin = copy.copy(optimizer)
+        twin = object.__new__(type(optimizer))  # `copy.copy` would add to the original's defaults
+        vars(twin).update(vars(optimizer))
+        vars(twin).pop("step", None)  # a scheduler's wrapper, which steps the original
         for group in optimizer.param_groups:
             yield from [(twin, group)] * len(group["params"])
 

@@ -16,7 +16,7 @@ from ...body.health import Health
 from ...body.norms import Policy, Verdict, judge
 from ...core.errors import first_line
 from ...core.gradients import Gradients
-from ...parts.backend import Compiled, GraphCompiler, Pending
+from ...parts.backend import Compiled, GraphCompiler
 from ...parts.optimizers import Owned
 from ...parts.plan import UPDATE
 from ...parts.report import Report

@@ -230,17 +230,14 @@ class Regions:
 
 def _candidates(model: nn.Module) -> list[nn.Module]:
     """What the user has compiled is left to that."""
-    found, seen, candidates = [model], {id(model), id(None)}, []
-    for module in found:
-        if not internals.is_compiled(module):
-            for child in module._modules.values():
-                if id(child) not in seen:
-                    seen.add(id(child))
-                    found.append(child)  # type: ignore[arg-type]
-            is_torchs_own = not module._modules and type(module).__module__.startswith("torch.")
-            if not is_torchs_own and "forward" not in vars(module) and type(module).forward is not nn.Module.forward:
-                candidates.append(module)
-    return candidates
+    modules = internals.submodules(model)
+    compiled = {inner for module in filter(internals.is_compiled, modules) for inner in internals.submodules(module)}
+    return [module for module in modules if module not in compiled and _has_code_of_its_own(module)]
+
+
+def _has_code_of_its_own(module: nn.Module) -> bool:
+    is_torchs_own = not module._modules and type(module).__module__.startswith("torch.")
+    return not is_torchs_own and "forward" not in vars(module) and type(module).forward is not nn.Module.forward
 
 
 def _sized(module: nn.Module) -> Iterator[tuple[str, Any]]:
