@@ -4,7 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
-from functools import partial
+from functools import partial, singledispatch
 from pathlib import Path
 from unittest import mock
 
@@ -204,3 +204,28 @@ def test_a_step_is_traced_again_if_what_it_can_reach_has_changed(cpu, saved):
             assert optimizer_traces(cpu, stepping(scaled_by_the_environment), calls=4) == 1
     assert optimizer_traces(cpu, stepping(scaled), calls=4) == 0
     assert optimizer_traces(cpu, stepping(lambda grad: grad.add_(FACTOR)), calls=4) == 1
+
+
+def in_a_constructor(factor):
+    class Scale:
+        def __init__(self):
+            self.factor = factor
+
+    return lambda grad: grad.mul_(Scale().factor)
+
+
+def in_a_dicts_attribute(factor):
+    settings = type("Settings", (dict,), {})()
+    settings.factor = factor
+    return lambda grad: grad.mul_(settings.factor)
+
+
+def in_a_registered_function(factor):
+    scale = singledispatch(lambda grad: None)
+    scale.register(torch.Tensor, lambda grad: grad.mul_(factor))
+    return scale
+
+
+@pytest.mark.parametrize("hiding", [in_a_constructor, in_a_dicts_attribute, in_a_registered_function])
+def test_a_changed_number_is_seen_wherever_it_hides(cpu, saved, hiding):
+    assert [optimizer_traces(cpu, stepping(hiding(factor)), calls=4) for factor in (2.0, 2.0001)] == [1, 1]

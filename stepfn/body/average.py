@@ -35,4 +35,4 @@ def targets_in(states: Sequence[State]) -> list[Tensor]:
 def move_target_(param: Tensor, state: State) -> None:
     if TARGET in state:
         target = state[TARGET]
-        target.lerp_(param.to(target.dtype), state[RATE].to(target.dtype))
+        target.lerp_(param, state[RATE].to(target.dtype))

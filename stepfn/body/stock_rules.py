@@ -15,6 +15,8 @@ from .links import GradAt, Named, Rule, Spare, as_rule
 from .mean import at_least_float32
 from .norms import global_norm
 
+KEEPS_THE_NORM_FINITE = 1e12  # in float32, of as many entries of this size as any model has
+
 
 @dataclasses.dataclass(frozen=True)
 class _Sam:
@@ -38,7 +40,8 @@ class _ByValue:
 
     def __call__(self, params: Named, grads: Named, grad_at: GradAt) -> Named:
         spare = grads if isinstance(grads, Spare) else None
-        if spare is not None and all(type(grad) is Tensor for grad in grads.values()):  # a shard is only a part
+        are_whole = spare is not None and all(type(grad) is Tensor for grad in grads.values())  # and not shards
+        if spare is not None and are_whole and self.limit < KEEPS_THE_NORM_FINITE:
             spare.overflowed = False
         return _each(partial(self._clipped, spare), params, grads)
 

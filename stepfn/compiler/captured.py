@@ -34,7 +34,7 @@ from .dynamo.rules import CapturedRule, RuleGraphs
 from .handover import run_handing_over
 from .modules.regions import Regions
 from .programs import Programs, Ready, raised
-from .trace.tracing import Call
+from .trace.tracing import Call, memory_of
 from .updates import Updates
 
 # A program's edits to tensors up to this size are undone if it raises.
@@ -230,8 +230,9 @@ class Captured:
         state = [*owned.params, *health.tensors()]
         ready = None
         if closing is not None and planner.plan.joined:
-            # A graph cannot write to a tensor that it also reads under another name, as a teacher's weight would be.
-            averages = updates.move is not None and set(map(id, inputs)).isdisjoint(map(id, updates.move.targets))
+            averages = updates.move is not None and _are_apart(
+                updates.move.targets, others + rule.extras if rule else others
+            )
             optimizers, (earlier, items) = updates.describe_all(averages), _window(updates, closing, owned)
             counted, remembered = closing.items is None, memory.tensors if memory else []
             window = [*(earlier.tensors() if earlier else ()), *(() if items is None else (items,))]
@@ -301,6 +302,12 @@ def _window(updates: Updates, closing: Closing, owned: Owned) -> tuple[FlatMean 
     if earlier is None or is_zero_on_host(earlier.items):
         return None, items if isinstance(items, Tensor) else None
     return updates.flat(earlier, owned, weighted=True), None if items is None else updates.as_tensor(items)
+
+
+def _are_apart(targets: Sequence[Tensor | None], inputs: Sequence[Any]) -> bool:
+    """A graph cannot write to a tensor that it also reads under another name, as it would a teacher's weight."""
+    read = {memory_of(value) for value in inputs if isinstance(value, Tensor) and value.layout is torch.strided}
+    return read.isdisjoint(memory_of(target) for target in targets if target is not None)
 
 
 def _needs_autograd(inputs: Sequence[Any]) -> str | None:

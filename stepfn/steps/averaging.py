@@ -83,7 +83,8 @@ class Average:
         """Asked for before the update, so that a `decay` that raises, or a changed model, leaves all as it was."""
         self.rest()
         self._pair_up()
-        targets = {id(theirs): own for own, theirs in map(_Pair.tensors, self._params) if _suits_an_update(own, theirs)}
+        pairs = () if self._is_flattened else map(_Pair.tensors, self._params)
+        targets = {id(theirs): own for own, theirs in pairs if _suits_an_update(own, theirs)}
         return Move(self._next_rate(), list(map(targets.get, map(id, params))))
 
     def _next_rate(self) -> float | Tensor:
@@ -129,6 +130,7 @@ class Average:
         modules = internals.submodules(self._model) + internals.submodules(self.target)
         if modules != self._modules:
             (self._params, self._buffers), self._modules = _pairs(self.target, self._model), modules
+            self._is_flattened = _share_memory(list(self.target.parameters()))
 
 
 def check_average(average: Any, model: nn.Module) -> None:
@@ -185,7 +187,14 @@ def _check_pair(name: str, own: Any, theirs: Any) -> None:
 
 
 def _suits_an_update(own: Tensor, theirs: Tensor) -> bool:
-    return theirs.requires_grad and own.dtype in (torch.float32, torch.float64) and own is not theirs
+    is_wide = own.dtype is theirs.dtype and own.dtype in (torch.float32, torch.float64)
+    return is_wide and theirs.requires_grad and own is not theirs
+
+
+def _share_memory(tensors: list[Tensor]) -> bool:
+    """As after `vector_to_parameters`. A compiler takes the tensors that it writes to be separate."""
+    plain = [tensor for tensor in tensors if tensor.is_cpu and type(tensor) is nn.Parameter]
+    return len({tensor.untyped_storage().data_ptr() for tensor in plain}) < len(plain)
 
 
 def _sides(pairs: list[tuple[Tensor, Tensor]]) -> tuple[list[Tensor], list[Tensor]]:

@@ -148,13 +148,13 @@ class Passes:
         if self._recipe.hooks.after_backward:
             scale = grad_scale(health, self._recipe.policy)
             details = {"pass_index": pass_index, "grad_scale": 1.0 if scale is None else scale}
-            self.show_gradients(self._recipe.hooks.after_backward, window, False, **details)
+            self.show_gradients(self._recipe.hooks.after_backward, window, None, **details)
 
-    def show_gradients(self, hooks: Sequence[Hook], window: Window, looked_at: bool, **details: Any) -> None:
-        """A hook may edit them, but cannot hide an overflow, as clipping by value would."""
+    def show_gradients(self, hooks: Sequence[Hook], window: Window, bad: Tensor | None, **details: Any) -> None:
+        """A hook may edit them, but cannot hide an overflow. `bad` says whether there is one, if that is known."""
         grads = window.mean.grads
-        must_look = grads and self._recipe.policy.skip_nonfinite and not looked_at
-        bad = is_nonfinite(norm_of(list(grads.values()))) if must_look else None
+        if bad is None and grads and self._recipe.policy.skip_nonfinite:
+            bad = is_nonfinite(norm_of(list(grads.values())))
         with self.user_code(), lent(grads, self.owned.params):
             emit(hooks, self.event(window.last_loss, window.micro_batches, window.number, **details))
         if bad is not None and grads:

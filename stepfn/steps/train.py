@@ -343,8 +343,8 @@ class TrainStep(Step):
 
         def show(mean: Mean, tainted: Tensor | None) -> None:
             nonlocal edited
-            looked_at = tainted is not None and recipe.grad_rule is not None and recipe.grad_rule.only_clips
-            edited |= self._before_update(window._replace(mean=mean), looked_at)
+            only_clipped = recipe.grad_rule is not None and recipe.grad_rule.only_clips
+            edited |= self._before_update(window._replace(mean=mean), tainted if only_clipped else None)
 
         def update(mean: Mean, tainted: Tensor | None) -> Outcome:
             if self._closures is not None:
@@ -366,11 +366,11 @@ class TrainStep(Step):
             memory.keep_unless(outcome.skipped)
         return self._finish(window.last_loss, aux, window.micro_batches, window.buffers_before, outcome)
 
-    def _before_update(self, window: Window, looked_at: bool) -> bool:
+    def _before_update(self, window: Window, bad: Tensor | None) -> bool:
         """Run the hooks. Returns whether they edited gradients that a closure may compute again."""
         hooks, grads = self._recipe.hooks.before_update, window.mean.grads
         before = {param: grad.to_dense().clone() for param, grad in grads.items()} if self._closures else None
-        self._passes.show_gradients(hooks, window, looked_at, window_loss=window.mean.loss)
+        self._passes.show_gradients(hooks, window, bad, window_loss=window.mean.loss)
         return before is not None and not (
             before.keys() == grads.keys() and all(before[param].equal(grads[param].to_dense()) for param in before)
         )

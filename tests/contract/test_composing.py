@@ -124,21 +124,34 @@ def taught(target, model, x, y, uses_all):
     return cross_entropy(model, x, y) + F.mse_loss(model(x), target(x).detach())
 
 
+def anchored(weight, model, x, y, uses_all):
+    return cross_entropy(model, x, y) + F.mse_loss(model[0].weight, weight)
+
+
+def flattened(target):
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(target.parameters()), target.parameters())
+    return all_but_the_last
+
+
 @pytest.mark.parametrize(
-    ("make", "teaches", "decay"),
+    ("make", "loss_of", "decay"),
     [
-        pytest.param(deep_mlp, False, 0.9999, marks=pytest.mark.kernels, id="tensorwise"),
-        pytest.param(mlp, False, 0.9, marks=pytest.mark.kernels, id="joined"),
-        pytest.param(mlp, True, 0.0, id="teacher"),
+        pytest.param(deep_mlp, None, 0.9999, marks=pytest.mark.kernels, id="tensorwise"),
+        pytest.param(mlp, None, 0.9, marks=pytest.mark.kernels, id="joined"),
+        pytest.param(mlp, lambda target: partial(taught, target), 0.0, id="teacher"),
+        pytest.param(mlp, lambda target: partial(anchored, target[0].weight.detach()), 0.9, id="alias"),
+        pytest.param(mlp, flattened, 0.9, id="flat"),
     ],
 )
-def test_the_compiled_update_moves_the_average_once(compiled, monkeypatch, make, teaches, decay):
+def test_the_compiled_update_moves_the_average_once(compiled, monkeypatch, make, loss_of, decay):
+    if loss_of and decay and not compiled.on_cpu:
+        pytest.skip("moving the target to another device ends the sharing")
     model = make()
     model[0].bias.requires_grad_(False)
     target, expected = copy.deepcopy(model), copy.deepcopy(model)
     for param in (*target.parameters(), *expected.parameters()):
         param.data += 1
-    loss_fn = partial(taught, target) if teaches else all_but_the_last
+    loss_fn = loss_of(target) if loss_of else all_but_the_last
     step = compiled.train_step(model, adamw(model), loss_fn=loss_fn, average=ema(target, decay))
     afterwards, lerp = [], torch._foreach_lerp_
     monkeypatch.setattr(torch, "_foreach_lerp_", lambda *args: (afterwards.append(len(args[0])), lerp(*args)))
@@ -148,7 +161,7 @@ def test_the_compiled_update_moves_the_average_once(compiled, monkeypatch, make,
             own.data = decay * own.data + (1 - decay) * new
     assert_close(state_of(target), state_of(expected), 1e-6)
     assert "Not compiled" not in step.explain()
-    if compiled.on_cpu and not teaches:
+    if compiled.on_cpu and not loss_of:
         assert afterwards[-1] == 1  # only the frozen one
 
 
@@ -162,6 +175,15 @@ def test_a_hook_after_clipping_hides_no_overflow(setup, rule):
     step = setup.train_step(model, sgd(model), grad_rule=rule, hooks=stepfn.Hooks(on_before_optimizer_step=mend))
     skips = [step(*(poisoned() if bad else batch())).skipped for bad in (False, True, False) * 2]
     assert_identical(skips, [torch.tensor(skipped) for skipped in (False, True, False) * 2])
+
+
+def test_a_hook_after_a_limit_that_never_binds_hides_no_overflow_of_the_norm():
+    model = mlp()
+    hooks = stepfn.Hooks(on_before_optimizer_step=lambda _: nn.utils.clip_grad_value_(model.parameters(), 0.1))
+    options = {"loss_fn": lambda model, x, y: model(x).sum() * 1e25, "grad_rule": clip_by_value(1e30), "hooks": hooks}
+    output = Setup("cpu", False).train_step(model, sgd(model), **options)(*batch())
+    assert output.skipped
+    assert output.grad_norm.isnan()
 
 
 def through_a_file(state):

@@ -45,7 +45,7 @@ class Contents:
     def __init__(self, optimizers: Sequence[Optimizer], params: Sequence[Tensor], varying: Collection[str]) -> None:
         self.optimizers, self.params = optimizers, params
         self.slots: list[Slot] = []
-        self.opaque: list[Any] = []  # functions and the like
+        self.opaque: list[Any] = []  # functions and the like, and the attributes of containers
         self._positions = {id(param): place for place, param in enumerate(params)}
         self._holders: list[Any] = []
         self._numbered: dict[int, int] = {}  # the containers, by `id`
@@ -154,11 +154,12 @@ class Contents:
         if changing:
             return Tensor if isinstance(value, Tensor) else len(spread([value]))
         if id(value) in self._numbered:
+            self.opaque += [vars(value)] if isinstance(value, (dict, *SEQUENCES)) and hasattr(value, "__dict__") else []
             return type(value), self._numbered[id(value)], len(_holder_of(value))
         if id(value) in self._positions:
             return Tensor, self._positions[id(value)]
         if isinstance(value, tuple):
-            return tuple(map(self._describe_member, value))
+            return type(value), *map(self._describe_member, value)
         if isinstance(value, IMMUTABLE):
             return type(value), repr(value)
         if isinstance(value, set | frozenset) and all(isinstance(item, IMMUTABLE) for item in value):

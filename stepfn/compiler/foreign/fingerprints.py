@@ -1,6 +1,8 @@
 """All the code and data that an optimizer's `step` can reach, in a form that is the same in any process."""
 
+import collections
 import dis
+import re
 import types
 from typing import Any, NamedTuple
 
@@ -8,6 +10,7 @@ from torch.optim import Optimizer
 
 from ...core.bytecode import GLOBAL, loaded_names
 from .contents import IMMUTABLE, Address, Contents
+from .quick import Key
 
 # Their versions are part of every saved program's name, and they hold no settings that a trace would miss.
 TRUSTED = {
@@ -15,10 +18,13 @@ TRUSTED = {
     *("abc", "_abc", "typing", "enum", "numbers", "copy", "contextlib", "warnings", "_warnings"),
 }
 BUILT_IN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
-READ_ANYTHING = {"open", "eval", "exec", "globals", "input", "__import__"}
-# Of a class: what only builds an instance, and what Python adds.
-UNREAD = {
-    "__init__",
+CONTAINERS = (tuple, list, dict, set, frozenset, Key, collections.OrderedDict)
+# The closures of their decorators and wrappers hold nothing that a trace depends on.
+PLAIN_WRAPPERS = ("torch.optim", "torch.utils._contextlib", "torch._compile", "torch._dynamo.eval_frame", "contextlib")
+READS_THE_WORLD = re.compile(
+    r"global:(open|eval|exec|globals|input|__import__)|.*(seed|get_(rank|world_size|rng_state)|is_initialized|backends)"
+)
+ADDED_BY_PYTHON = {
     "__dict__",
     "__weakref__",
     "__annotate_func__",
@@ -57,7 +63,9 @@ class _Walk:
         if isinstance(item, Address):
             return None
         if isinstance(item, (*IMMUTABLE, types.EllipsisType)):
-            return type(item).__name__, repr(item)
+            return self(type(item)), repr(item)
+        if isinstance(item, CONTAINERS) and type(item) not in CONTAINERS:
+            raise NotImplementedError(type(item))
         if isinstance(item, tuple | list):
             return type(item).__name__, list(map(self, item))
         if isinstance(item, dict):
@@ -88,7 +96,8 @@ class _Walk:
             return type(item).__name__
         if not isinstance(item, type):
             raise NotImplementedError(type(item))
-        members = {name: value for name, value in vars(item).items() if name not in UNREAD}
+        unread = {*ADDED_BY_PYTHON, "__init__"} if issubclass(item, Optimizer) else ADDED_BY_PYTHON
+        members = {name: value for name, value in vars(item).items() if name not in unread}
         if _is_trusted(item.__module__):  # a user may still have replaced an optimizer's methods
             methods = [value for value in members.values() if isinstance(value, types.FunctionType)]
             return item.__module__, item.__qualname__, issubclass(item, Optimizer) and self((item.__bases__, methods))
@@ -98,9 +107,11 @@ class _Walk:
         scope, code = function.__globals__, function.__code__
         names = sorted(name for kind, name in loaded_names(code) if kind == GLOBAL)
         if _is_trusted(module := scope.get("__name__", "")):
+            if function.__closure__ and not module.startswith(PLAIN_WRAPPERS):
+                raise NotImplementedError(function)
             inner = [vars(function).get("__wrapped__"), *(map(scope.get, names) if "torch.optim" in module else ())]
             return module, code.co_qualname, self([item for item in inner if isinstance(item, types.FunctionType)])
-        if not READ_ANYTHING.isdisjoint(names):
+        if any(READS_THE_WORLD.fullmatch(":".join(name)) for name in loaded_names(code)):
             raise NotImplementedError(function)
         cells = [cell.cell_contents for cell in function.__closure__ or ()]
         settings = function.__defaults__, function.__kwdefaults__, vars(function)
