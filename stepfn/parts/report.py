@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import logging
 import threading
 import time
@@ -12,7 +11,6 @@ from typing import Iterator
 logger = logging.getLogger("stepfn")
 
 SECONDS_BEFORE_NOTICE = 3.0
-OBJECTS_BETWEEN_COLLECTIONS = 200_000
 FOUND = "a check found that"
 REJECTED = (
     "stepfn found that %s. This call has the eager result, and the step goes on with plainer code or eagerly; "
@@ -65,24 +63,9 @@ class Report:
         if not self._quiet:
             timer.start()
         try:
-            with _collecting_rarely():
-                yield
+            yield
         finally:
             timer.cancel()
-
-
-@contextlib.contextmanager
-def _collecting_rarely() -> Iterator[None]:
-    """A compile makes many objects that last, and Python would spend a tenth of its time looking through them."""
-    young, *older = gc.get_threshold()
-    if not 0 < young < OBJECTS_BETWEEN_COLLECTIONS:
-        yield
-        return
-    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS, *older)
-    try:
-        yield
-    finally:
-        gc.set_threshold(young, *older)
 
 
 def _give_notice() -> None:
