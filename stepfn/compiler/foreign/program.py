@@ -133,11 +133,10 @@ class ForeignUpdates:
 
         if (names := fingerprints(contents)) is None:
             return trace()
-        traced: Traced | MoreVary | None = saved(names.loose, lambda: trace() if type(trace()) is MoreVary else None)
-        if traced is not None:
-            return traced
+        if isinstance(more := saved(names.loose, lambda: trace() if type(trace()) is MoreVary else None), MoreVary):
+            return more
         for variant in range(MOST_SAVED):
-            traced = saved((names.exact, variant), trace)
+            traced: Traced | MoreVary = saved((names.exact, variant), trace)
             if isinstance(traced, MoreVary) or (trace.cache_info().currsize and traced is trace()):
                 return traced
             if _fitting(self._policy, traced)([state._replace(found=Found(state.found.verdict))]):
