@@ -107,14 +107,13 @@ class Average:
         self.rest()
         done = set(map(id, move.targets)) if averaged else ()
         left = [pair for pair in map(_Pair.tensors, self._params) if id(pair[0]) not in done]
-        with torch.no_grad():
-            if on_host:
-                internals.lerp_all_(*_sides(left), float(move.rate))
-            elif left:
+        if left:
+            with torch.no_grad():
                 _lerp_unless(skipped, *_sides(left), move.rate)
-            if self._buffers:
+        if self._buffers:
+            with torch.no_grad():
                 bulk.copy_all_unless_(skipped, *_sides(self._buffers_to_copy()))
-            self.updates.add_(1 if on_host else ~skipped)
+        self.updates.add_(1 if on_host else ~skipped)
 
     def _buffers_to_copy(self) -> list[tuple[Tensor, Tensor]]:
         pairs = []
@@ -205,6 +204,9 @@ def _sides(pairs: list[tuple[Tensor, Tensor]]) -> tuple[list[Tensor], list[Tenso
 
 
 def _lerp_unless(skipped: Tensor, starts: list[Tensor], ends: list[Tensor], rate: float | Tensor) -> None:
+    if internals.is_free_to_read(skipped):  # and so known to be false
+        internals.lerp_all_(starts, ends, float(rate))
+        return
     weight = ~skipped * rate
     if all(map(bulk.can_fuse, starts, ends)):
         bulk.lerp_all_unless_(skipped, starts, ends, weight.float())
