@@ -230,9 +230,8 @@ class Captured:
         state = [*owned.params, *health.tensors()]
         ready = None
         if closing is not None and planner.plan.joined:
-            averages = updates.move is not None and _are_apart(
-                updates.move.targets, others + rule.extras if rule else others
-            )
+            read = others + rule.extras if rule else others
+            averages = updates.move is not None and _are_apart(updates.move.targets, read)
             optimizers, (earlier, items) = updates.describe_all(averages), _window(updates, closing, owned)
             counted, remembered = closing.items is None, memory.tensors if memory else []
             window = [*(earlier.tensors() if earlier else ()), *(() if items is None else (items,))]
@@ -244,7 +243,7 @@ class Captured:
                     (earlier and earlier.key(), len(window), counted),
                     rule and (rule.names, rule.roles),
                 ),
-                others + rule.extras if rule else others,
+                read,
                 [*state, *optimizers.tensors, *window, *remembered],
                 lambda: Call(
                     partial(bodies.whole_step, graph, counted, slots, policy, optimizers.layout, rule),

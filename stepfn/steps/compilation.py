@@ -90,7 +90,7 @@ class Compilation:
         if self._updates is not None and owned is not None:
             self._updates.read_optimizers(owned)
 
-    def offer(self, move: Move | None) -> None:
+    def offer(self, move: Move) -> None:
         """The coming update may take this on. Not on a GPU, where it is torch's fused kernel."""
         if self._updates is not None and not self._planner.facts.in_bulk:
             self._updates.move = move

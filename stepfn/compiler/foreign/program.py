@@ -101,13 +101,9 @@ class ForeignUpdates:
         self._turns += bool(state.found.taken)
         if self._turns > MOST_TURNS or (self._turns - 2) * self._branches > MOST_BRANCHES_TRACED:
             raise NotImplementedError("the optimizer's branches on tensors' values keep going other ways")
-        self._traces += 1
         with sparing_streams(), torch.inference_mode(False), self._report.busy():
-            try:
-                traced = self._saved_or_traced(state)
-            except Skipped:
-                self._traces -= 1
-                raise
+            traced = self._saved_or_traced(state)
+            self._traces += 1
             if isinstance(traced, MoreVary):
                 self._varying |= traced.args[0]
                 self._contents = None
